@@ -1,0 +1,1 @@
+"""ONNX in and out: operator definitions, import to the IR, and export from PyTorch."""
