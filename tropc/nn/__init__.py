@@ -1,0 +1,20 @@
+"""Trainable tropical layers for PyTorch."""
+
+from tropc.errors import TropcError
+
+
+class MissingTorchError(TropcError, ImportError):
+    """PyTorch is optional, and is not installed."""
+
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise MissingTorchError(
+        f"tropc.nn needs the `torch` extra ({error}); pip install 'tropc[torch]'"
+    ) from error
+else:
+    from tropc.nn import functional
+    from tropc.nn.layers import TropicalConv1d, TropicalConv2d, TropicalConv3d, TropicalLinear
+
+__all__ = ["TropicalConv1d", "TropicalConv2d", "TropicalConv3d", "TropicalLinear", "functional"]
