@@ -20,15 +20,19 @@ _DEFAULT_OPSET = 20
 
 
 @dataclass(frozen=True)
-class _Operator:
+class Signature:
     inputs: tuple[str, ...]  # The first two are required.
     choices: dict[str, tuple[str, ...]]  # The required attributes, all strings, and their values.
     options: dict[str, int]  # The other attributes, and their types.
     portable: type[PortableConv | PortableMatMul]
 
+    @property
+    def attribute_types(self) -> dict[str, int]:
+        return dict.fromkeys(self.choices, AttributeProto.STRING) | self.options
 
-_OPERATORS = {
-    "TropicalConv": _Operator(
+
+SIGNATURES = {
+    "TropicalConv": Signature(
         inputs=("X", "W", "B", "S"),
         choices={"window": ("min", "max"), "channel": ("sum", "min", "max")},
         options={
@@ -40,7 +44,7 @@ _OPERATORS = {
         },
         portable=PortableConv,
     ),
-    "TropicalMatMul": _Operator(
+    "TropicalMatMul": Signature(
         inputs=("A", "B"), choices={"reduce": ("min", "max")}, options={}, portable=PortableMatMul
     ),
 }
@@ -55,7 +59,7 @@ def attach_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     result.CopyFrom(model)
     if any(_bare_nodes(result, function.node) for function in result.functions):
         # Such a node may take its attributes and optional inputs from the caller, which inlining settles.
-        result = _inline_other_functions(result)
+        result = inline_other_functions(result)
     nodes = _bare_nodes(result, result.graph.node)
     if not nodes:
         return result
@@ -78,7 +82,7 @@ def _bare_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> list
         node
         for node in _walk(nodes)
         if node.domain == DOMAIN
-        and node.op_type in _OPERATORS
+        and node.op_type in SIGNATURES
         and (node.op_type, node.overload) not in defined
     ]
 
@@ -91,7 +95,8 @@ def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from _walk(graph.node)
 
 
-def _inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+def inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Expand the model's local functions, except the portable bodies of the tropical operators."""
     # ONNX's inliner ignores a function's default attributes, so every call first spells them out.
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
@@ -99,8 +104,11 @@ def _inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
             given = {attribute.name for attribute in call.attribute}
             own = defaults.get((call.domain, call.op_type, call.overload), ())
             call.attribute.extend(attribute for attribute in own if attribute.name not in given)
-    kept = [(DOMAIN, name) for name in _OPERATORS]
-    return onnx.inliner.inline_selected_functions(model, kept, exclude=True)
+    kept = [(DOMAIN, name) for name in SIGNATURES]
+    try:
+        return onnx.inliner.inline_selected_functions(model, kept, exclude=True)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise TropcError(f"cannot expand the model's local functions: {error}") from error
 
 
 def _import_opsets(model: onnx.ModelProto) -> int:
@@ -124,10 +132,7 @@ def _import_opsets(model: onnx.ModelProto) -> int:
 
 
 def _function_for(node: onnx.NodeProto, opset: int) -> onnx.FunctionProto:
-    operator = _OPERATORS[node.op_type]
-    if not (2 <= len(node.input) <= len(operator.inputs) and all(node.input[:2]) and len(node.output) == 1):
-        raise _refusal(node, f"it must have the inputs {', '.join(operator.inputs)} and one output")
-    attributes = _read_attributes(node, operator)
+    operator, attributes = SIGNATURES[node.op_type], read_attributes(node)
     formals = operator.inputs[: len(node.input)]
     operands = [formal if actual else "" for formal, actual in zip(formals, node.input, strict=True)]
 
@@ -142,8 +147,12 @@ def _function_for(node: onnx.NodeProto, opset: int) -> onnx.FunctionProto:
     return function
 
 
-def _read_attributes(node: onnx.NodeProto, operator: _Operator) -> dict[str, Any]:
-    types = dict.fromkeys(operator.choices, AttributeProto.STRING) | operator.options
+def read_attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """A tropical node's attributes, once the node is checked against its signature."""
+    operator = SIGNATURES[node.op_type]
+    if not (2 <= len(node.input) <= len(operator.inputs) and all(node.input[:2]) and len(node.output) == 1):
+        raise _refusal(node, f"it must have the inputs {', '.join(operator.inputs)} and one output")
+    types = operator.attribute_types
     values: dict[str, Any] = {}
     for attribute in node.attribute:
         if attribute.name not in types:

@@ -1,0 +1,66 @@
+import os
+import shutil
+from itertools import count
+
+import onnx
+import pytest
+
+import tropc
+from tests import models
+
+
+def require(program):
+    """The path of a system program. Without it a test skips, except in CI, where it must run."""
+    path = shutil.which(program)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed; see .ci/run")
+    return path
+
+
+@pytest.fixture
+def save(tmp_path):
+    numbers = count()
+
+    def save(model, name=None):
+        path = tmp_path / (name or f"model{next(numbers)}.onnx")
+        onnx.save(model, path)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def build(save):
+    """Compile a model, and return the bundle's folder."""
+
+    def build(model, target="native", **options):
+        path = save(model)
+        tropc.compile(path, target, output=path.with_suffix(""), **{"name": "net"} | options)
+        return path.with_suffix("")
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tropical_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "net.onnx"
+    onnx.save(models.tropical_network(batch="N"), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def bundles(tropical_file):
+    """The tropical-only network, compiled once for each target that is asked for. Do not change them."""
+
+    class Bundles(dict):
+        def __missing__(self, target):
+            self[target] = tropical_file.parent / target
+            tropc.compile(tropical_file, target, output=self[target])
+            return self[target]
+
+    return Bundles()
+
+
+@pytest.fixture
+def bundle_copy(bundles, tmp_path):
+    return lambda target="native": shutil.copytree(bundles[target], tmp_path / f"copy-{target}")

@@ -1,0 +1,74 @@
+"""The tropc side of the benchmark: a workload's bundle, called from Python and from C."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import tropc
+from tools.benchmark.workloads import Workload
+from tropc.backends.link import zig
+from tropc.runtime import load
+
+_C_LOOP = """
+#include "net.h"
+static unsigned char arena[NET_ARENA_BYTES];
+int repeat(long count, float **tensors) {{
+  int status = TROPC_OK;
+  while (count--) status |= net_run(arena, {arguments});
+  return status;
+}}
+"""
+
+
+def compile_workload(
+    workload: Workload, folder: Path, target: str = "native", cpu: str | None = None
+) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(workload.onnx(), folder / "net.onnx")
+    tropc.compile(folder / "net.onnx", target, cpu=cpu, output=folder / "net")
+    return folder / "net"
+
+
+def python_call(workload: Workload, bundle: Path) -> Callable[[], np.ndarray]:
+    return partial(load(bundle, device="local"), *workload.inputs())
+
+
+@dataclass
+class CLoop:
+    """Calls `net_run` `count` times from C, on the same NumPy arrays."""
+
+    workload: Workload
+    bundle: Path
+
+    def __post_init__(self) -> None:
+        self.result = np.zeros(self.workload.shapes[-1], np.float32)
+        self._tensors = [*self.workload.inputs(), self.result]
+        self._pointers = (ctypes.c_void_p * len(self._tensors))(
+            *(array.ctypes.data for array in self._tensors)
+        )
+        folder = self.bundle.parent
+        arguments = ", ".join(f"tensors[{index}]" for index in range(len(self._tensors)))
+        (folder / "loop.c").write_text(_C_LOOP.format(arguments=arguments))
+        sources = ["loop.c", "-I", self.bundle.name, f"{self.bundle.name}/libnet.a"]
+        zig(
+            "cc",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            "-nostdlib",
+            "-ffreestanding",
+            *sources,
+            "-o",
+            "loop.so",
+            folder=folder,
+        )
+        self._repeat = ctypes.CDLL(str(folder / "loop.so")).repeat
+
+    def __call__(self, count: int) -> None:
+        if status := self._repeat(ctypes.c_long(count), self._pointers):
+            raise RuntimeError(f"net_run returned status {status}")

@@ -1,0 +1,36 @@
+"""Time several things in turn, round after round, so that a drifting clock treats them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+Loop = Callable[[int], None]
+
+_SLICE_SECONDS = 5e-3
+
+
+def python_loop(call: Callable[[], object]) -> Loop:
+    def loop(count: int) -> None:
+        for _ in range(count):
+            call()
+
+    return loop
+
+
+def _seconds_per_call(loop: Loop, count: int) -> float:
+    start = time.perf_counter()
+    loop(count)
+    return (time.perf_counter() - start) / count
+
+
+def median_seconds(loops: Mapping[str, Loop], rounds: int) -> dict[str, float]:
+    counts = {
+        name: max(1, round(_SLICE_SECONDS / min(_seconds_per_call(loop, 1) for _ in range(3))))
+        for name, loop in loops.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in loops}
+    for _ in range(rounds):
+        for name, loop in loops.items():
+            loop(1)  # the one before it has emptied the caches
+            samples[name].append(_seconds_per_call(loop, counts[name]))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}

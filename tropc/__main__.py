@@ -1,0 +1,3 @@
+from tropc.cli.main import main
+
+main()

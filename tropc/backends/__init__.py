@@ -1,0 +1,1 @@
+"""From a program to a checked library. No other package imports TVM."""

@@ -1,0 +1,61 @@
+"""Compile kernels to an object file with a plain C ABI, and nothing of TVM's runtime in it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import TupleType
+
+from tropc.backends import tir
+from tropc.backends.map_schedule import assignment_loops
+from tropc.backends.pointer_walk import walk_pointers
+from tropc.backends.targets import InstructionSet
+from tropc.backends.tile_schedule import contraction_loops
+from tropc.ir.machine import VectorUnit
+from tropc.ir.program import Kernel, Nest
+
+# No simplifier runs here: TVM's rewrites assume that floats are finite.
+_TO_VECTORS = tvm.transform.Sequential(
+    [
+        tirx.transform.VectorizeLoop(),
+        tirx.transform.UnrollLoop(),
+        tirx.transform.ConvertSSA(),
+        tirx.transform.LowerIntrin(),
+    ]
+)
+
+
+def _function(symbol: str, kernel: Kernel, unit: VectorUnit) -> Any:
+    pointers = {buffer: tirx.Var("buffer", tir.pointer_type(str(buffer.dtype))) for buffer in kernel.buffers}
+    report = tirx.Var("report", tir.pointer_type("int32")) if kernel.reports_to else None
+    parts = [
+        contraction_loops(part, pointers, unit)
+        if isinstance(part, Nest)
+        else assignment_loops(part, pointers, unit, report)
+        for part in kernel.parts
+    ]
+    body = walk_pointers(tirx.stmt_seq(*parts))
+    parameters = [*pointers.values(), *([] if report is None else [report])]
+    return tirx.PrimFunc(parameters, body, ret_type=TupleType([])).with_attr("global_symbol", symbol)
+
+
+def write_object(
+    kernels: Mapping[str, Kernel], triple: str, instruction_set: InstructionSet, path: Path
+) -> None:
+    target = tvm.target.Target(
+        {
+            "kind": "llvm",
+            "mtriple": triple,
+            "mcpu": instruction_set.llvm_cpu,
+            "mattr": list(instruction_set.llvm_features),
+            "opt-level": 2,
+        }
+    )
+    module = tvm.IRModule(
+        {symbol: _function(symbol, k, instruction_set.unit) for symbol, k in kernels.items()}
+    )
+    with target:
+        module = _TO_VECTORS(tirx.transform.BindTarget(target)(module))
+        tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path), "o")

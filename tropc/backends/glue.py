@@ -1,0 +1,123 @@
+"""Write the C around the kernels: the header, the entry points, the example and its build file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jinja2
+
+from tropc.backends.symbols import Symbols
+from tropc.backends.targets import InstructionSet, Target
+from tropc.ir.program import Guard, Kernel, Program
+from tropc.ir.view import Buffer
+from tropc.passes.pack_constants import Constants
+from tropc.passes.plan_memory import ALIGNMENT, Arena
+from tropc.runtime.manifest import Tensor
+from tropc.version import __version__
+
+ENTRY_POINTS = "entry-points.c"
+
+
+def c_string(text: str) -> str:
+    """A literal that holds any text as it is: no quote, comment mark or trigraph survives unescaped."""
+    plain = " _.:-"
+    escaped = (
+        chr(b) if b < 128 and (chr(b).isalnum() or chr(b) in plain) else f"\\{b:03o}" for b in text.encode()
+    )
+    return f'"{"".join(escaped)}"'
+
+
+@dataclass(frozen=True)
+class _Port:
+    id: str
+    tensor: Tensor
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.tensor.shape)
+
+
+def _prototype(symbol: str, kernel: Kernel) -> str:
+    parameters = ["const void *"] * len(kernel.buffers) + ["int *"] * bool(kernel.reports_to)
+    return f"void {symbol}({', '.join(parameters)})"
+
+
+def _statements(
+    program: Program, addresses: dict[Buffer, str], symbols: Symbols, instruction_set: InstructionSet
+) -> Iterator[str]:
+    def call(kernel: Kernel) -> str:
+        arguments = [addresses[buffer] for buffer in kernel.buffers] + [f"&{kernel.reports_to}"] * bool(
+            kernel.reports_to
+        )
+        return f"{symbols.of(kernel, instruction_set)}({', '.join(arguments)});"
+
+    for layer in program.all_layers:
+        yield "x = w = 0;"
+        for step in layer.steps:
+            if isinstance(step, Guard):
+                yield f"if (tropc_sum_may_be_nan(x | {int(step.x)}, w | {int(step.w)})) {call(step.careful)}"
+                yield f"else {call(step.fast)}"
+            else:
+                yield call(step)
+
+
+def c_sources(
+    name: str,
+    target: Target,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    program: Program,
+    symbols: Symbols,
+    constants: Constants,
+    arena: Arena,
+) -> dict[str, str]:
+    """The text of each file, by its name."""
+    input_ports = [_Port(f"input{index}", tensor) for index, tensor in enumerate(inputs)]
+    output_ports = [_Port(f"output{index}", tensor) for index, tensor in enumerate(outputs)]
+    ids = [port.id for port in input_ports + output_ports]
+    addresses = (
+        dict(zip(program.inputs + program.outputs, ids, strict=True))
+        | {buffer: f"arena + {offset}" for buffer, offset in arena.offsets.items()}
+        | {buffer: f"weights + {offset}" for buffer, offset in constants.offsets.items()}
+    )
+    builds = [
+        {
+            "name": instruction_set.name,
+            "prototypes": [_prototype(*function) for function in symbols.functions(instruction_set).items()],
+            "statements": list(_statements(program, addresses, symbols, instruction_set)),
+        }
+        for instruction_set in target.instruction_sets
+    ]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tropc.runtime", "c"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["c_string"] = c_string
+    environment.globals.update(
+        name=name,
+        NAME=name.upper(),
+        version=__version__,
+        target=target,
+        inputs=input_ports,
+        outputs=output_ports,
+        batched=any(tensor.batched for tensor in inputs),
+        parameters=", ".join(
+            [*(f"const float *{p.id}" for p in input_ports), *(f"float *{p.id}" for p in output_ports)]
+        ),
+        arguments=", ".join(ids),
+        arena_bytes=arena.size,
+        alignment=ALIGNMENT,
+        has_weights=bool(constants.block),
+        builds=builds,
+    )
+    templates = {
+        f"{name}.h": "model.h",
+        ENTRY_POINTS: "model.c",
+        "example.c": "example.c",
+        "CMakeLists.txt": "CMakeLists.txt",
+    }
+    return {
+        file: environment.get_template(f"{template}.jinja").render() for file, template in templates.items()
+    }

@@ -1,0 +1,57 @@
+"""The targets, as data. Adding one adds a row."""
+
+from dataclasses import dataclass
+
+from tropc.ir.machine import VectorUnit
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """One build of every kernel."""
+
+    name: str
+    unit: VectorUnit
+    llvm_cpu: str
+    llvm_features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """With several instruction sets, best first, the bundle picks one at run time."""
+
+    name: str
+    description: str
+    architecture: str
+    triple: str
+    page_size: int
+    instruction_sets: tuple[InstructionSet, ...]
+    cpu: str | None = None
+
+    @property
+    def unit(self) -> VectorUnit:
+        """The widest unit. Layouts and weights are arranged for it, and the others share them."""
+        return self.instruction_sets[0].unit
+
+
+AVX512 = InstructionSet(
+    "avx512", VectorUnit(64, 32, propagates_nan=False, broadcast_takes_slot=False), "x86-64-v4"
+)
+AVX2 = InstructionSet(
+    "avx2", VectorUnit(32, 16, propagates_nan=False, broadcast_takes_slot=False), "x86-64-v3"
+)
+SSE2 = InstructionSet("sse2", VectorUnit(16, 16, propagates_nan=False, broadcast_takes_slot=True), "x86-64")
+NEON = InstructionSet(
+    "neon",
+    VectorUnit(16, 32, propagates_nan=True, broadcast_takes_slot=True),
+    "generic",
+    # A CPU's name tunes the code, but must not let in instructions that ARMv8.0 lacks.
+    ("+neon", "-sve", "-sve2", "-sme", "-mops", "-cssc", "-cpa", "-rcpc3", "-fullfp16", "-sha3", "-dotprod"),
+)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86", "64-bit x86 Linux", "x86_64", "x86_64-linux-gnu", 4096, (AVX512, AVX2, SSE2)),
+        Target("arm", "64-bit ARM Linux", "aarch64", "aarch64-linux-gnu", 65536, (NEON,)),
+    )
+}

@@ -1,0 +1,128 @@
+"""The CPU schedule for contractions: a register tile, walked over a region.
+
+The tile is rows x vectors accumulators, fully unrolled. Channels are a rolled loop around it, and so are
+taps, except the innermost ones while the code stays small. With two stages, each channel's window is reduced
+in a second tile, which then joins the first. The epilogue runs on the registers, just before the store.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from tropc.backends import tir
+from tropc.backends.arithmetic import compute
+from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
+from tropc.backends.tir import Block, Expr, Stmt
+from tropc.ir.machine import VectorUnit
+from tropc.ir.program import Nest
+from tropc.ir.view import Buffer
+from tropc.passes.tiling import tile_regions, vector_count
+
+# Pairs of instructions in an unrolled loop body. More would crowd the decoded-instruction cache.
+_UNROLLED_PAIRS = 320
+
+_TO_LOOPS = tvm.transform.Sequential(
+    [
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+    ]
+)
+
+
+def _unrolled_taps(tile: Nest) -> int:
+    """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
+    if tile.careful:
+        return 0
+    cells = math.prod(tile.shape[:2])
+    most = len(tile.taps) if tile.has_two_stages or not tile.channels else min(1, len(tile.taps))
+    return max(
+        n for n in range(most + 1) if cells * math.prod(tile.taps[len(tile.taps) - n :]) <= _UNROLLED_PAIRS
+    )
+
+
+def _schedule(function: Any, tile: Nest) -> Any:
+    schedule = s_tir.Schedule(function)
+
+    def in_registers(block: Any, registers: list[Any], reductions: list[Any], unrolled: int) -> None:
+        rows, vectors, lanes = registers
+        schedule.reorder(*reductions, *registers)
+        for loop in (*reductions[len(reductions) - unrolled :], rows, vectors):
+            schedule.unroll(loop)
+        schedule.vectorize(lanes)
+
+    result = schedule.get_sblock(RESULT_BLOCK)
+    loops = schedule.get_loops(result)
+    registers, reductions = loops[:3], loops[3:]
+    in_registers(result, registers, reductions, 0 if tile.has_two_stages else _unrolled_taps(tile))
+    if tile.has_two_stages:
+        window = schedule.get_sblock(WINDOW_BLOCK)
+        schedule.compute_at(window, reductions[-1], preserve_unit_loops=True)
+        schedule.set_scope(window, 0, "local")
+        loops = schedule.get_loops(window)[len(reductions) :]
+        taps = loops[len(loops) - len(tile.taps) :]
+        in_registers(window, loops[:3], taps, _unrolled_taps(tile))
+        schedule.decompose_reduction(window, taps[0])
+    schedule.decompose_reduction(result, reductions[0])
+    return _TO_LOOPS(schedule.mod)["main"]
+
+
+def _one_tile(region: Nest, unit: VectorUnit) -> Nest:
+    """The region's first tile, as [rows, vectors, lanes], its width rounded up to whole vectors."""
+    axis = region.vector_axis
+    width = vector_count(region.shape[axis], unit) * unit.lanes
+    return region.rewrite(
+        lambda view: (
+            replace(view, offset=0)
+            .with_axes(
+                0, axis + 1, [view.shape[axis - 1], width], [view.strides[axis - 1], int(view.varies(axis))]
+            )
+            .split(1, unit.lanes)
+        )
+    )
+
+
+def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
+    axis, lanes = region.vector_axis, unit.lanes
+    rows, width = region.shape[axis - 1 : axis + 1]
+    vectors = vector_count(width, unit)
+    tile = _one_tile(region, unit)
+    *operand_parameters, result_parameter = (function := _schedule(define(tile, unit), tile)).params
+
+    outside = Block()
+    target, *extras = ((view, outside.declare(view, pointers)) for view in (region.target, *region.extras))
+    operands = [(view, outside.declare(view, pointers)) for view in region.reduced_views]
+
+    def one_tile(indices: list[Expr]) -> Stmt:
+        block = Block()
+        result = block.local(rows * vectors * lanes, "float32")
+        block.add(tirx.DeclBuffer(result_parameter, data=tir.address(result, 0)))
+        for parameter, (view, memory) in zip(operand_parameters, operands, strict=True):
+            block.add(
+                tirx.DeclBuffer(parameter, data=tir.address(memory, tir.position(indices, view.strides)))
+            )
+        block.add(function.body)
+
+        for row in range(rows):
+            for start in range(0, width, lanes):
+                here, count = [*indices, row, start], min(lanes, width - start)
+                values = [tir.load(result, row * vectors * lanes + start, lanes)]
+                values += [
+                    tir.load(m, tir.position(here, v.strides), lanes, int(v.varies(axis))) for v, m in extras
+                ]
+                value = compute(region.epilogue, values, lanes, unit)
+                stored = value if count == lanes else tir.shuffle([value], range(count))
+                block.add(tir.store(target[1], tir.position(here, target[0].strides), stored))
+        return block.finish()
+
+    outside.add(tir.loops(region.shape[: axis - 1], one_tile))
+    return outside.finish()
+
+
+def contraction_loops(nest: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
+    return tirx.stmt_seq(*(_region(region, pointers, unit) for region in tile_regions(nest, unit)))

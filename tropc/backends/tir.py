@@ -1,0 +1,107 @@
+"""Small builders for TIR over strided views."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+
+from tropc.ir.view import Buffer, View
+
+# TVM ships no type information for its nodes.
+Expr = Any
+Stmt = Any
+TirBuffer = Any
+
+_UNBOUNDED = 2**31 - 1
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def pointer_type(dtype: str) -> PointerType:
+    return PointerType(PrimType(dtype), "global")
+
+
+def splat(scalar: Expr, lanes: int) -> Expr:
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def lanes_of(vector: Expr) -> int:
+    return int(vector.ty.dtype.lanes)
+
+
+def _span(index: Expr, lanes: int, stride: int = 1) -> Expr:
+    index = tirx.const(index, "int32") if isinstance(index, int) else index
+    return index if lanes == 1 else tirx.Ramp(index, stride, lanes)
+
+
+def load(buffer: TirBuffer, index: Expr, lanes: int = 1, stride: int = 1) -> Expr:
+    if stride == 0:
+        return splat(load(buffer, index), lanes)
+    return tirx.BufferLoad(buffer, [_span(index, lanes, stride)])
+
+
+def store(buffer: TirBuffer, index: Expr, value: Expr) -> Stmt:
+    return tirx.BufferStore(buffer, value, [_span(index, lanes_of(value))])
+
+
+def address(buffer: TirBuffer, index: Expr) -> Expr:
+    return tirx.address_of(load(buffer, index))
+
+
+def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+    """Pick lanes out of the vectors laid end to end."""
+    return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])
+
+
+def position(indices: Sequence[Expr], strides: Sequence[int]) -> Expr:
+    """Where the leading axes' `indices` lead."""
+    return sum(index * stride for index, stride in zip(indices, strides, strict=False) if stride)
+
+
+def loop(extent: int, body: Callable[[Expr], Stmt]) -> Stmt:
+    if extent == 1:
+        return body(0)
+    index = tirx.Var("i", "int32")
+    return tirx.For(index, 0, extent, tirx.ForKind.SERIAL, body(index))
+
+
+def loops(extents: Sequence[int], body: Callable[[list[Expr]], Stmt]) -> Stmt:
+    if not extents:
+        return body([])
+    return loop(extents[0], lambda outer: loops(extents[1:], lambda inner: body([outer, *inner])))
+
+
+class Block:
+    """A sequence of statements, and the names that they introduce."""
+
+    def __init__(self) -> None:
+        self._statements: list[Stmt] = []
+
+    def add(self, *statements: Stmt) -> None:
+        self._statements.extend(statements)
+
+    def bind(self, value: Expr) -> Expr:
+        name = tirx.Var("v", value.ty)
+        self.add(tirx.Bind(name, value))
+        return name
+
+    def local(self, size: int, dtype: str) -> TirBuffer:
+        """A small array. Indexed by constants alone, it ends up in registers."""
+        buffer = tirx.decl_buffer((size,), dtype, "local", scope="local")
+        self.add(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def memory_at(self, pointer: Expr) -> TirBuffer:
+        buffer = tirx.decl_buffer((_UNBOUNDED,), pointer.ty.element_type.dtype, "memory")
+        self.add(tirx.DeclBuffer(buffer, data=pointer))
+        return buffer
+
+    def declare(self, view: View, pointers: dict[Buffer, Expr]) -> TirBuffer:
+        """Memory that starts at the view's first element. Each view gets its own, to be walked on its own."""
+        return self.memory_at(address(self.memory_at(pointers[view.buffer]), view.offset))
+
+    def finish(self) -> Stmt:
+        return tirx.stmt_seq(*self._statements)

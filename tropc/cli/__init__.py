@@ -1,0 +1,1 @@
+"""The `tropc` command: thin commands, and their output."""

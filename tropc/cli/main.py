@@ -1,0 +1,167 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is immediate."""
+
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tropc.cli import output
+from tropc.errors import CheckFailedError, TropcError
+from tropc.version import __version__
+
+CHECK_FAILED, REFUSED = 1, 2
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX file.", readable=False)]
+Bundle = Annotated[
+    Path, typer.Argument(metavar="BUNDLE", help="A folder that `tropc compile` wrote.", readable=False)
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Shape = Annotated[
+    list[str] | None, typer.Option(metavar="x=1,3,32,32", help="Fix an input's symbolic sizes. Repeatable.")
+]
+Device = Annotated[
+    str | None, typer.Option(help="local or emulator. By default, local if the bundle runs here.")
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tropc {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def tropc(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile tropical neural networks to multiplication-free machine code."""
+
+
+@app.command("compile")
+def compile_(
+    model: Model,
+    target: Annotated[str, typer.Option(help="See `tropc targets`.")] = "native",
+    cpu: Annotated[
+        str | None, typer.Option(help="Compile for one CPU, such as cortex-a53 or znver4.")
+    ] = None,
+    folder: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The bundle's folder. By default, its name.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Prefix of files and C symbols. By default, the file's stem.")
+    ] = None,
+    shape: Shape = None,
+    precision: Annotated[str, typer.Option(help="The arithmetic: fp32.")] = "fp32",
+    json: Json = False,
+) -> None:
+    """Compile an ONNX model to a bundle, and audit its machine code."""
+    from tropc.compiler import compile
+
+    manifest = compile(model, target, cpu=cpu, output=folder, name=name, shape=shape, precision=precision)
+    report = manifest.as_json() | {"bundle": str(folder or manifest.name)}
+    output.show(report, output.compiled, json=json)
+
+
+@app.command()
+def inspect(
+    path: Annotated[
+        Path, typer.Argument(metavar="MODEL.onnx|BUNDLE", help="A model or a bundle.", readable=False)
+    ],
+    shape: Shape = None,
+    json: Json = False,
+) -> None:
+    """List the layers of a model or bundle, with shapes, op counts and memory."""
+    from tropc.inspection import inspect_model
+    from tropc.runtime.manifest import read_manifest
+
+    if path.is_dir() and shape:
+        raise TropcError("--shape: a bundle's shapes are fixed. Inspect the ONNX file, or leave --shape out.")
+    report = read_manifest(path).as_json() if path.is_dir() else inspect_model(path, shape)
+    output.show(report, output.inspected, json=json)
+
+
+@app.command()
+def run(
+    bundle: Bundle,
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUT", help=".npy, or .npz keyed by input name.", readable=False)
+    ],
+    save_to: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save an .npz keyed by output name.", readable=False)
+    ] = None,
+    device: Device = None,
+    threads: Annotated[int, typer.Option(help="Threads that share the samples of a batch.")] = 1,
+    json: Json = False,
+) -> None:
+    """Run a bundle on arrays from a file."""
+    from tropc.runtime import load
+    from tropc.runtime.arrays import read_inputs, write_outputs
+
+    network = load(bundle, threads, device)
+    results = network.run(read_inputs(inputs, network.inputs))
+    outputs = {tensor.name: array for tensor, array in zip(network.outputs, results, strict=True)}
+    if save_to:
+        write_outputs(save_to, outputs)
+    described = [
+        {"name": name, "shape": list(array.shape)} | ({} if save_to else {"values": array})
+        for name, array in outputs.items()
+    ]
+    report = {"device": network.device, "saved": save_to and str(save_to), "outputs": described}
+    output.show(report, output.ran, json=json)
+
+
+@app.command()
+def verify(
+    bundle: Bundle,
+    model: Model,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="SAMPLES", help=".npy or .npz. By default, seeded random inputs.")
+    ] = None,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Check a bundle's results against onnxruntime's on the original file."""
+    from tropc.verification import verify
+
+    result = verify(bundle, model, inputs=inputs, device=device)
+    output.show({"passed": result.passed, **asdict(result)}, output.verified, json=json)
+    raise typer.Exit(0 if result.passed else CHECK_FAILED)
+
+
+@app.command()
+def audit(bundle: Bundle, json: Json = False) -> None:
+    """Count the multiply instructions in each function of a bundle's library."""
+    from tropc.inspection import audit_bundle
+
+    report = audit_bundle(bundle)
+    output.show(report, output.audited, json=json)
+    raise typer.Exit(0 if report["passed"] else CHECK_FAILED)
+
+
+@app.command()
+def targets(json: Json = False) -> None:
+    """List what tropc can compile for."""
+    from tropc.inspection import list_targets
+
+    output.show({"targets": list_targets()}, output.targets, json=json)
+
+
+def main() -> None:
+    # TVM loads PyTorch if it can, which takes a second, and no command uses it.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    # Unwind on these as on Ctrl-C, so that a half-replaced bundle is put back.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        app(prog_name="tropc")
+    except TropcError as error:
+        print(f"tropc: {output.printable(str(error))}", file=sys.stderr)
+        sys.exit(CHECK_FAILED if isinstance(error, CheckFailedError) else REFUSED)

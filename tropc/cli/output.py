@@ -1,0 +1,188 @@
+"""Reports on the terminal. Names from a model are always shown as text, never read as markup."""
+
+import json as jsonlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+
+from tropc.runtime.manifest import Tensor
+
+Report = dict[str, Any]
+Lines = Iterator[RenderableType]
+
+_SUMMARY_ROWS = 14
+_PIPE_WIDTH = 200
+_COUNTED = ("add", "compare", "multiply")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _text(text: object, style: str = "") -> Text:
+    return Text(printable(str(text)), style)
+
+
+def _array_as_json(array: Any) -> Any:
+    """JSON has no numbers for NaN and the infinities, so they become strings."""
+    return jsonlib.loads(jsonlib.dumps(array.tolist()), parse_constant=str)
+
+
+def show(report: Report, render: Callable[[Report], Lines], *, json: bool) -> None:
+    if json:
+        print(jsonlib.dumps(report, indent=1, default=_array_as_json))
+        return
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    for line in render(report):
+        console.print(line)
+
+
+def _table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    columns = [Column(name, overflow="fold") for name in left]
+    columns += [Column(name, justify="right", no_wrap=True) for name in right]
+    table = Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0)
+    )
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else _text(cell) for cell in row))
+    return table
+
+
+def _count(number: int) -> str:
+    for size, suffix in ((10**9, "G"), (10**6, "M")):
+        if number >= size:
+            return f"{number / size:.2f} {suffix}"
+    return f"{number:,}"
+
+
+def _bytes(size: int) -> str:
+    return f"{size} B" if size < 1000 else decimal(size)
+
+
+def _layer_row(name: object, op: str, shape: str, layers: Sequence[Report]) -> list[object]:
+    counts = [_count(sum(layer["counts"][kind] for layer in layers)) for kind in _COUNTED]
+    free = all(layer["multiplication_free"] for layer in layers)
+    weights = _bytes(sum(layer["weight_bytes"] for layer in layers))
+    return [name, op, shape, *counts, weights, _text("yes", "green") if free else _text("no", "yellow")]
+
+
+def _layer_table(layers: list[Report], most: int) -> Table:
+    """Beyond `most` rows, the lightest layers share one."""
+    by_work = sorted(range(len(layers)), key=lambda index: -sum(layers[index]["counts"].values()))
+    rows = []
+    for layer in (layers[index] for index in sorted(by_work[:most])):
+        op = " + ".join([" ".join(filter(None, (layer["op"], layer["reductions"]))), *layer["fused"]])
+        rows.append(_layer_row(layer["name"], op, "x".join(map(str, layer["shape"])), [layer]))
+    if rest := [layers[index] for index in by_work[most:]]:
+        rows.append(_layer_row(f"{len(rest)} more", "see tropc inspect", "", rest))
+    rows.append(_layer_row(_text("total", "bold"), "", "", layers))
+    return _table(["layer", "op"], ["output", *_COUNTED, "weights", "mul-free"], rows)
+
+
+def _overview(report: Report, most_rows: int) -> Lines:
+    inputs, outputs = (
+        ", ".join(f"{port['name']} {Tensor(**port).describe_shape()}" for port in report[side])
+        for side in ("inputs", "outputs")
+    )
+    yield _text(f"{report['name']}: {inputs} -> {outputs}", "bold")
+    yield _layer_table(report["layers"], most_rows)
+    if "arena_bytes" in report:
+        target = " ".join(filter(None, (report["target"], report["cpu"])))
+        yield _text(
+            f"Target {target} ({', '.join(report['instruction_sets'])}), {report['precision']}. "
+            f"Packed weights {report['weight_bytes']:,} bytes, arena {report['arena_bytes']:,} bytes."
+        )
+
+
+def inspected(report: Report) -> Lines:
+    return _overview(report, len(report["layers"]))
+
+
+def compiled(report: Report) -> Lines:
+    yield from _overview(report, _SUMMARY_ROWS)
+    ordinary = [layer["name"] for layer in report["layers"] if not layer["multiplication_free"]]
+    named = ", ".join(ordinary[:3]) + (f" and {len(ordinary) - 3} more" if ordinary[3:] else "")
+    verdict = (
+        f"multiplies only in {named}" if ordinary else "no multiply or divide instruction in the library"
+    )
+    yield _text(f"Audit passed: {verdict}.", "green")
+    yield _text(f"Wrote {report['bundle']}")
+
+
+def ran(report: Report) -> Lines:
+    for result in report["outputs"]:
+        yield _text(f"{result['name']} {result['shape']}", "bold")
+        if "values" in result:
+            yield _text(result["values"])
+    saved = f", saved to {report['saved']}" if report["saved"] else ""
+    yield _text(f"Ran on device {report['device']}{saved}")
+
+
+def verified(report: Report) -> Lines:
+    if report["outputs"]:
+        rows = (
+            [o["name"], f"{o['values']:,}", f"{o['wrong']:,}", f"{o['error']:.3g}", f"{o['tolerance']:.3g}"]
+            for o in report["outputs"]
+        )
+        yield _table(["output"], ["values", "wrong", "worst error", "tolerance"], rows)
+    yield from map(_text, report["problems"])
+    if report["passed"]:
+        yield _text(
+            f"Passed: {report['samples']} samples on device {report['device']} match the model.", "green"
+        )
+    else:
+        yield _text("Failed: the bundle does not match the model.", "red")
+
+
+def audited(report: Report) -> Lines:
+    def verdict(kernel: Report) -> Text:
+        if not kernel["passed"]:
+            return _text("FAILED", "red")
+        return (
+            _text("ordinary", "yellow")
+            if kernel["multiplies"] or kernel["unknown"]
+            else _text("mul-free", "green")
+        )
+
+    rows = (
+        [
+            k["name"],
+            ", ".join(k["layers"]),
+            f"{k['instructions']:,}",
+            k["multiplies"],
+            k["unknown"],
+            verdict(k),
+        ]
+        for k in report["kernels"]
+    )
+    yield _table(["function", "layers"], ["instructions", "multiplies", "unknown", "verdict"], rows)
+    if not report["unchanged"]:
+        yield _text(f"{report['library']} has changed since it was compiled.", "yellow")
+    yield from map(_text, report["failures"])
+    if not report["passed"]:
+        yield _text("Failed: code that should be multiplication-free may multiply.", "red")
+    elif report["multiplication_free"]:
+        yield _text(f"Passed: {report['library']} holds no multiply or divide instruction.", "green")
+    else:
+        yield _text("Passed: only the kernels of ordinary layers multiply.", "green")
+
+
+def targets(report: Report) -> Lines:
+    rows = (
+        [
+            t["name"] + " (default)" * t["default"],
+            t["description"],
+            ", ".join(t["instruction_sets"]),
+            t["device"],
+        ]
+        for t in report["targets"]
+    )
+    yield _table(["target", "for", "vector code", "device here"], [], rows)

@@ -1,0 +1,55 @@
+"""Ordinary and tropical matrix products."""
+
+from tropc.frontend.node import Attribute, Node, operator, tropical_operator
+from tropc.frontend.operators import read_attributes
+from tropc.ir.expression import Operand, call
+from tropc.ir.operations import LINEAR, Arithmetic, MatMul, Value
+
+
+def _product(node: Node, arithmetic: Arithmetic, a: Value, b: Value) -> Value:
+    """`numpy.matmul`'s rules: a vector gains an axis, which the result then loses."""
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
+        node.refuse(f"shapes {list(a.shape)} and {list(b.shape)} have no inner size in common")
+    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+    x = a if rows else node.reshape(a, [1, *a.shape])
+    w = b if columns else node.reshape(b, [*b.shape, 1])
+    leading = node.broadcast(x.shape[:-2], w.shape[:-2])
+    y = node.emit(MatMul, [*leading, x.shape[-2], w.shape[-1]], arithmetic=arithmetic, x=x, w=w)
+    return y if rows and columns else node.reshape(y, [*leading, *rows, *columns])
+
+
+@operator("MatMul")
+def matmul(node: Node) -> Value:
+    return _product(node, LINEAR, node.tensor(0), node.tensor(1))
+
+
+@tropical_operator("TropicalMatMul")
+def tropical_matmul(node: Node) -> Value:
+    reducer = read_attributes(node.proto)["reduce"]
+    return _product(node, Arithmetic("add", reducer, reducer), node.tensor(0), node.tensor(1))
+
+
+@operator("Gemm", alpha=Attribute.FLOAT, beta=Attribute.FLOAT, transA=Attribute.INT, transB=Attribute.INT)
+def gemm(node: Node) -> Value:
+    def matrix(index: int, transposed: str) -> Value:
+        value = node.tensor(index)
+        if len(value.shape) != 2:
+            node.refuse(f"input {value.name!r} has shape {list(value.shape)}, but must be a matrix")
+        return node.transpose(value, [1, 0]) if node.attribute(transposed) else value
+
+    def times(factor: float, value: Value) -> Value:
+        return (
+            value
+            if factor == 1
+            else node.elementwise(call("multiply", Operand(0), factor), value, kind="Mul")
+        )
+
+    y = times(node.attribute("alpha", 1.0), _product(node, LINEAR, matrix(0, "transA"), matrix(1, "transB")))
+    addend, beta = node.optional(2), node.attribute("beta", 1.0)
+    if addend is None or beta == 0:
+        return y
+    if node.broadcast(y.shape, addend.shape) != y.shape:
+        node.refuse(
+            f"input {addend.name!r} has shape {list(addend.shape)}, but the product is {list(y.shape)}"
+        )
+    return node.elementwise(call("add", Operand(0), Operand(1)), y, times(beta, addend), kind="Add")

@@ -1,0 +1,86 @@
+"""The reports of `tropc inspect`, `audit` and `targets`, as plain data."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tropc.backends.selection import NATIVE, native_target
+from tropc.backends.targets import TARGETS
+from tropc.errors import TropcError
+from tropc.runtime import host
+from tropc.runtime.manifest import digest, read_file, read_manifest
+
+if TYPE_CHECKING:
+    from tropc.frontend.shapes import ShapeOption
+
+
+def inspect_model(path: Path, shape: "ShapeOption" = None) -> dict[str, Any]:
+    from tropc.description import describe_layer, describe_port
+    from tropc.ir.counts import count
+    from tropc.pipeline import load_graph
+
+    graph = load_graph(path, shape)
+    layers = [describe_layer(op) for op in graph.operations]
+    return {
+        "name": path.stem,
+        "inputs": [asdict(describe_port(port)) for port in graph.inputs],
+        "outputs": [asdict(describe_port(port)) for port in graph.outputs],
+        "weight_bytes": sum(layer["weight_bytes"] for layer in layers),
+        "layers": layers,
+        "totals": count(graph.operations),
+        "multiplication_free": all(layer["multiplication_free"] for layer in layers),
+    }
+
+
+def audit_bundle(folder: Path) -> dict[str, Any]:
+    """Read the library as it is now, whether or not it has changed since the compile."""
+    from tropc.backends.audit import audit_library
+
+    manifest = read_manifest(folder)
+    library = read_file(folder, manifest.library)
+    try:
+        audit = audit_library(library)
+    except TropcError as error:
+        raise TropcError(
+            f"cannot audit {folder / manifest.library}: {error}. Compile the model again."
+        ) from error
+    failures = audit.failures(manifest.multiplying_kernels, manifest.layers)
+    kernels = [
+        {
+            "name": name,
+            "layers": [layer["name"] for layer in manifest.layers if name in layer["kernels"]],
+            "instructions": found.instructions,
+            "multiplies": found.multiplies.total(),
+            "unknown": found.unknown.total(),
+            "mnemonics": dict(found.multiplies + found.unknown),
+            "may_multiply": name in manifest.multiplying_kernels,
+            "passed": name not in failures,
+        }
+        for name, found in audit.functions.items()
+    ]
+    return {
+        "library": manifest.library,
+        "architecture": manifest.architecture,
+        "unchanged": digest(library) == manifest.files[manifest.library],
+        "passed": not failures,
+        "failures": [audit.explain(name) for name in failures],
+        "multiplication_free": all(found.is_clean for found in audit.functions.values()),
+        "multiplies": sum(found.multiplies.total() for found in audit.functions.values()),
+        "kernels": kernels,
+    }
+
+
+def list_targets() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": target.name,
+            "description": target.description,
+            "triple": target.triple,
+            "instruction_sets": [each.name for each in target.instruction_sets],
+            "device": "local"
+            if host.runs(target.architecture, target.instruction_sets[-1].name)
+            else "emulator",
+            "default": target.name == NATIVE,
+        }
+        for target in filter(None, (native_target(), *TARGETS.values()))
+    ]

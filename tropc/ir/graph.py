@@ -1,0 +1,50 @@
+"""A model as operations in execution order."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tropc.ir.operations import Operation, Value
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of the model. If `batched`, the value describes one sample of a run-time batch."""
+
+    name: str
+    value: Value
+    batched: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Checked on construction, so a pass cannot hand a broken graph to the next."""
+
+    inputs: tuple[Port, ...]
+    operations: tuple[Operation, ...]
+    outputs: tuple[Port, ...]
+
+    def __post_init__(self) -> None:
+        defined = {port.value for port in self.inputs}
+
+        def require(value: Value) -> None:
+            if value.data is None and value not in defined:
+                raise ValueError(f"{value.name} is used before it is defined")
+
+        for operation in self.operations:
+            for value in operation.inputs:
+                require(value)
+            if operation.output in defined:
+                raise ValueError(f"{operation.output.name} is defined twice")
+            defined.add(operation.output)
+        for port in self.outputs:
+            require(port.value)
+
+    def users(self) -> dict[Value, list[Operation | Port]]:
+        """The operations and output ports that read each value, once each."""
+        users: dict[Value, list[Operation | Port]] = defaultdict(list)
+        for operation in self.operations:
+            for value in dict.fromkeys(operation.inputs):
+                users[value].append(operation)
+        for port in self.outputs:
+            users[port.value].append(port)
+        return users

@@ -1,0 +1,174 @@
+"""The operations of the graph. Each has one output, and all shapes are static."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from tropc.ir.expression import IDENTITY, Expression
+
+Shape = tuple[int, ...]
+Reducer = Literal["sum", "min", "max"]
+PadMode = Literal["constant", "reflect", "edge", "wrap"]
+Pads = tuple[tuple[int, int], ...]
+
+FLOAT32 = np.dtype(np.float32)
+REDUCER_IDENTITY: dict[Reducer, float] = {"sum": 0.0, "min": math.inf, "max": -math.inf}
+REDUCER_FUNCTION: dict[Reducer, str] = {"sum": "add", "min": "minimum", "max": "maximum"}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor, compared by identity. It is a constant if it has `data`."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype = FLOAT32
+    data: np.ndarray | None = field(default=None, repr=False)
+
+    @classmethod
+    def constant(cls, name: str, data: np.ndarray) -> "Value":
+        return cls(name, data.shape, data.dtype, data)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a contraction combines input and weight, and then reduces the window and the channels.
+
+    Everything follows IEEE arithmetic, and NaN propagates through min and max. With `masks`, a weight
+    equal to the window's identity removes its tap, whatever the input holds.
+    """
+
+    combine: Literal["add", "multiply"]
+    window: Reducer
+    channel: Reducer
+    masks: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.combine}/{self.window}/{self.channel}"
+
+
+LINEAR = Arithmetic("multiply", "sum", "sum")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Operation:
+    name: str
+    kind: str  # the operator that users know it by, such as "TropicalConv"
+    output: Value
+    fused: tuple[str, ...] = ()  # the kinds of the operations merged into this one
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Contraction(Operation):
+    """A reduction of `x` against `w`. In the epilogue, $0 is the reduced value and $1... are `extras`."""
+
+    arithmetic: Arithmetic
+    x: Value
+    w: Value
+    epilogue: Expression = IDENTITY
+    extras: tuple[Value, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x, self.w, *self.extras)
+
+    @property
+    def channels(self) -> int:
+        """Channels reduced into each output element."""
+        raise NotImplementedError
+
+    @property
+    def taps(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Convolution(Contraction):
+    """`x` is [N, groups*C, *spatial], `w` is [groups*O, C, *kernel], and `scale` is [groups*O, C].
+
+    `scale` multiplies each window's result. Padded taps hold `pad_value`, or are skipped if it is None.
+    """
+
+    strides: Shape
+    dilations: Shape
+    pads: Pads
+    groups: int = 1
+    pad_value: float | None = None
+    scale: Value | None = None
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return super().inputs if self.scale is None else (*super().inputs, self.scale)
+
+    @property
+    def channels(self) -> int:
+        return self.w.shape[1]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.w.shape[2:])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MatMul(Contraction):
+    """`x` is [..., M, K] and `w` is [..., K, N]; the leading axes broadcast."""
+
+    @property
+    def channels(self) -> int:
+        return self.x.shape[-1]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Elementwise(Operation):
+    """An expression over operands that broadcast as in NumPy."""
+
+    expression: Expression
+    operands: tuple[Value, ...]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Move(Operation):
+    """Rearranges the elements of `x`, with no arithmetic."""
+
+    x: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Reshape(Move):
+    """The same elements in row-major order, under the output's shape."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Transpose(Move):
+    order: Shape
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pad(Move):
+    """`numpy.pad`, with no negative pads."""
+
+    pads: Pads
+    mode: PadMode = "constant"
+    value: float = 0.0

@@ -1,0 +1,205 @@
+"""The lowered form: a sequence of steps, each a few loop nests over strided views."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntFlag
+
+import numpy as np
+
+from tropc.ir.expression import IDENTITY, Expression, has_multiply
+from tropc.ir.operations import Arithmetic, Shape
+from tropc.ir.view import Buffer, View, coalesce
+
+Rewrite = Callable[[View], View]
+
+
+class Special(IntFlag):
+    """Non-finite values present in a tensor. The C glue uses the same bits."""
+
+    NONE = 0
+    NAN = 1
+    POSITIVE_INFINITY = 2
+    NEGATIVE_INFINITY = 4
+    ANY = 7
+
+    @classmethod
+    def found_in(cls, data: np.ndarray | float) -> "Special":
+        tests = {cls.NAN: np.isnan, cls.POSITIVE_INFINITY: np.isposinf, cls.NEGATIVE_INFINITY: np.isneginf}
+        return cls(sum(bit for bit, test in tests.items() if np.any(test(data))))
+
+    def sum_may_be_nan(self, other: "Special") -> bool:
+        both = self | other
+        return Special.NAN in both or bool(self and other and both == ~Special.NAN)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`target = expression(*sources)` for each element. Without a target, the sources are only scanned."""
+
+    target: View | None
+    expression: Expression
+    sources: tuple[View, ...]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.sources if self.target is None else (self.target, *self.sources)
+
+    @property
+    def multiplies(self) -> bool:
+        return has_multiply(self.expression)
+
+    def with_views(self, views: Sequence[View]) -> "Assignment":
+        if self.target is None:
+            return replace(self, sources=tuple(views))
+        return replace(self, target=views[0], sources=tuple(views[1:]))
+
+    def simplified(self) -> "Assignment":
+        """The fewest loops, in the memory order of the first view, and at least one."""
+        views = coalesce([view.permute(self.views[0].order) for view in self.views])
+        return self.with_views([view if view.rank else view.repeat(0, 1) for view in views])
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A contraction over views that share one shape: parallel axes, then channel axes, then tap axes.
+
+    The last parallel axis is the one to vectorise: along it, `target` is contiguous, and every other view
+    is contiguous or unchanging. Those may be read past their end, up to a whole vector.
+    """
+
+    arithmetic: Arithmetic
+    parallel_axes: int
+    channel_axes: int
+    target: View
+    x: View
+    w: View
+    scale: View | None = None
+    inside: View | None = None  # zero where a tap falls on padding that must be skipped
+    epilogue: Expression = IDENTITY
+    extras: tuple[View, ...] = ()
+    # Without `careful`, the result is right only if x + w is never NaN.
+    careful: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.x.shape
+
+    @property
+    def vector_axis(self) -> int:
+        return self.parallel_axes - 1
+
+    @property
+    def channels(self) -> Shape:
+        return self.shape[self.parallel_axes : self.parallel_axes + self.channel_axes]
+
+    @property
+    def taps(self) -> Shape:
+        return self.shape[self.parallel_axes + self.channel_axes :]
+
+    @property
+    def has_two_stages(self) -> bool:
+        """Whether each channel's window must be finished before it joins the other channels."""
+        differs = self.arithmetic.window != self.arithmetic.channel and bool(self.channels)
+        return bool(self.taps) and (differs or self.scale is not None)
+
+    @property
+    def multiplies(self) -> bool:
+        return self.arithmetic.combine == "multiply" or self.scale is not None or has_multiply(self.epilogue)
+
+    @property
+    def reduced_views(self) -> tuple[View, ...]:
+        return tuple(view for view in (self.x, self.w, self.scale, self.inside) if view)
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.target, *self.reduced_views, *self.extras)
+
+    def with_views(self, views: Sequence[View]) -> "Nest":
+        target, x, w, *rest = views
+        scale = rest.pop(0) if self.scale else None
+        inside = rest.pop(0) if self.inside else None
+        return replace(self, target=target, x=x, w=w, scale=scale, inside=inside, extras=tuple(rest))
+
+    def rewrite(self, rewrite: Rewrite) -> "Nest":
+        """Change every view alike. Axes that this adds or removes must be parallel ones."""
+        nest = self.with_views([rewrite(view) for view in self.views])
+        return replace(nest, parallel_axes=self.parallel_axes + nest.x.rank - self.x.rank)
+
+    def simplified(self) -> "Nest":
+        """The same work in the fewest loops."""
+        reduced = self.parallel_axes + self.channel_axes
+        taps_done = coalesce(self.views, reduced)
+        views = coalesce(taps_done, self.parallel_axes, reduced)
+        nest = replace(
+            self.with_views(views), channel_axes=self.channel_axes + views[0].rank - taps_done[0].rank
+        )
+        # A vector axis of length one stays, or an axis with other strides would take its place.
+        stop = self.parallel_axes if self.shape[self.vector_axis] > 1 else self.vector_axis
+        merged = dict(zip(views, coalesce(views, 0, stop), strict=True))
+        return nest.rewrite(merged.__getitem__)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One compiled function, called with a pointer to each buffer that it touches.
+
+    With `reports_to`, it also reports the `Special` values that it read, as those of that operand.
+    """
+
+    parts: tuple[Assignment, ...] | tuple[Nest, ...]
+    reports_to: str | None = None
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(view.buffer for part in self.parts for view in part.views))
+
+    @property
+    def multiplies(self) -> bool:
+        return any(part.multiplies for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Runs `careful` if x + w may be NaN, else `fast`.
+
+    `x` and `w` hold what is known at compile time; earlier kernels of the layer report the rest.
+    """
+
+    x: Special
+    w: Special
+    fast: Kernel
+    careful: Kernel
+
+
+Step = Kernel | Guard
+
+
+def kernels_of(steps: Sequence[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        yield from (step.fast, step.careful) if isinstance(step, Guard) else (step,)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The steps of one operation of the graph."""
+
+    steps: tuple[Step, ...]
+    schedule: str | None = None
+
+
+@dataclass(frozen=True)
+class Program:
+    """`layers` matches the graph's operations. `closing` copies any outputs that no operation wrote."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    layers: tuple[Layer, ...]
+    closing: Layer
+
+    @property
+    def all_layers(self) -> tuple[Layer, ...]:
+        return (*self.layers, self.closing)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for layer in self.all_layers for step in layer.steps]

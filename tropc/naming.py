@@ -1,0 +1,36 @@
+"""The bundle's name, which prefixes its files and its C symbols."""
+
+import re
+import unicodedata
+
+from tropc.errors import TropcError
+
+_MAX_LENGTH = 64
+# The bundle's folder goes on an app's include and library paths, where these would hide the system's files.
+_SYSTEM_NAMES = frozenset(
+    """
+    alloca assert c complex cpuid ctype dirent dl dlfcn elf endian errno error fcntl features fenv float gcc
+    inttypes jni limits link locale m malloc math memory poll pthread regex rt sched search setjmp signal
+    stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib string strings syscall threads time unistd
+    wchar wctype z
+    """.split()
+)
+
+
+def _usable(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    name = re.sub(r"\W+", "_", letters).strip("_")[:_MAX_LENGTH]
+    return (
+        name
+        if name[:1].isalpha() and name not in _SYSTEM_NAMES
+        else f"model_{name}".rstrip("_")[:_MAX_LENGTH]
+    )
+
+
+def bundle_name(requested: str | None, model_stem: str) -> str:
+    if requested is not None and requested != _usable(requested):
+        raise TropcError(
+            f"--name: {requested!r} cannot name C files and functions. Use letters, digits and underscores, "
+            f"and no system header's name: {_usable(requested)!r} would do."
+        )
+    return requested or _usable(model_stem)

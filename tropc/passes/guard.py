@@ -1,0 +1,60 @@
+"""Keep tropical kernels exact on non-finite data without slowing the usual case.
+
+The fast kernel is right as long as no sum x + w is NaN: x86's min and max drop NaN, and on any processor a
+masked tap would turn NaN or the opposite infinity into NaN. So the operands are scanned, during a copy where
+there is one, and a small careful kernel runs only if a NaN, or infinities of opposite sign, can meet.
+"""
+
+from dataclasses import replace
+
+from tropc.ir.expression import IDENTITY
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, Value
+from tropc.ir.program import Assignment, Guard, Kernel, Special, Step
+from tropc.ir.view import View
+from tropc.passes.layouts import Layout, border_value, skipped_padding_matters
+from tropc.passes.placement import Placement, border_of
+
+
+def _known(value: Value) -> Special:
+    return Special.NONE if value.data is None else Special.found_in(value.data)
+
+
+def _fast_is_always_exact(op: Contraction, unit: VectorUnit) -> bool:
+    if op.arithmetic.combine == "multiply":
+        return True
+    mask = Special.found_in(REDUCER_IDENTITY[op.arithmetic.window])
+    may_mask = op.arithmetic.masks and (op.w.data is None or mask in _known(op.w))
+    return unit.propagates_nan and not may_mask and not skipped_padding_matters(op)
+
+
+def _with_scan(kernels: list[Kernel], source: View, operand: str) -> list[Kernel]:
+    for index, kernel in enumerate(kernels):
+        (first, *others) = kernel.parts
+        if (
+            isinstance(first, Assignment)
+            and first.sources == (source,)
+            and not others
+            and not kernel.reports_to
+        ):
+            return [*kernels[:index], replace(kernel, reports_to=operand), *kernels[index + 1 :]]
+    return [Kernel((Assignment(None, IDENTITY, (source.distinct(),)),), reports_to=operand), *kernels]
+
+
+def guarded_steps(op: Contraction, layout: Layout, placement: Placement, unit: VectorUnit) -> list[Step]:
+    fast = Kernel(tuple(replace(nest, inside=None) for nest in layout.nests))
+    if _fast_is_always_exact(op, unit):
+        return [*layout.before, fast, *layout.after]
+
+    careful = Kernel(tuple(replace(nest, careful=True) for nest in layout.nests))
+    x, w = _known(op.x), _known(op.w)
+    if isinstance(op, Convolution) and border_of(op):
+        x |= Special.found_in(border_value(op))
+    if x.sum_may_be_nan(w):
+        return [*layout.before, careful, *layout.after]
+
+    before = layout.before
+    for operand, value in (("x", op.x), ("w", op.w)):
+        if value.data is None:
+            before = _with_scan(before, placement[value], operand)
+    return [*before, Guard(x, w, fast, careful), *layout.after]

@@ -1,0 +1,85 @@
+"""Where each value of the graph lives, and where its producer had best put it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tropc.ir.graph import Graph
+from tropc.ir.operations import Convolution, Operation, Pad, Pads, Reshape, Transpose, Value
+from tropc.ir.view import Storage, View
+from tropc.passes.staging import interior, padded_shape
+
+# Rows this many bytes apart, or a multiple, compete for the same few cache sets.
+_ALIASING_PITCH = 1024
+_CACHE_LINE = 64
+
+
+def border_of(operation: Operation) -> Pads | None:
+    """The padding that an operation puts around its input `x`, on every axis."""
+    if isinstance(operation, Convolution | Pad) and any(map(any, operation.pads)):
+        return ((0, 0),) * (len(operation.x.shape) - len(operation.pads)) + operation.pads
+    return None
+
+
+def allocate_activation(shape: Sequence[int], order: Sequence[int], storage: Storage = Storage.ARENA) -> View:
+    """A buffer for `shape`. Channels-last rows get a cache line of slack where they would alias."""
+    pitched = list(shape)
+    if order and order[-1] != len(shape) - 1 and shape[order[-1]] * 4 % _ALIASING_PITCH == 0:
+        pitched[order[-1]] += _CACHE_LINE // 4
+    return replace(View.allocate(pitched, storage, order), shape=tuple(shape))
+
+
+class Placement:
+    """Two wishes save a copy. A value that ends as a model output has a *home* in the caller's buffer, and
+    one that its reader pads is computed inside a *frame* that has room for the border."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.inputs = [View.allocate(port.value.shape, Storage.CALLER) for port in graph.inputs]
+        self.outputs = [View.allocate(port.value.shape, Storage.CALLER) for port in graph.outputs]
+        self._views = {port.value: view for port, view in zip(graph.inputs, self.inputs, strict=True)}
+        self._homes = {port.value: view for port, view in zip(graph.outputs, self.outputs, strict=True)}
+        self._padders: dict[Value, Convolution | Pad] = {}
+        self._frames: dict[View, tuple[Operation, View]] = {}
+        for operation in reversed(graph.operations):
+            self._note_wishes(operation)
+
+    def _note_wishes(self, operation: Operation) -> None:
+        home = self._homes.get(operation.output)
+        if isinstance(operation, Convolution | Pad) and border_of(operation):
+            self._padders[operation.x] = operation
+        elif home and isinstance(operation, Transpose):
+            self._homes.setdefault(operation.x, home.permute(np.argsort(operation.order).tolist()))
+        elif home and isinstance(operation, Reshape) and (source := home.reshape(operation.x.shape)):
+            self._homes.setdefault(operation.x, source)
+
+    def __getitem__(self, value: Value) -> View:
+        if value not in self._views and value.data is not None:
+            self._views[value] = View.of(value.data)
+        return self._views[value]
+
+    def __setitem__(self, value: Value, view: View) -> None:
+        self._views[value] = view
+
+    def home(self, value: Value) -> View | None:
+        return self._homes.get(value)
+
+    def has_wish(self, value: Value) -> bool:
+        return value in self._homes or value in self._padders
+
+    def destination(self, value: Value, order: Sequence[int]) -> View:
+        """Where to write `value`: its home, or else a new buffer with its axes in `order`."""
+        if value in self._homes:
+            return self._homes[value]
+        padder = self._padders.get(value)
+        if padder is None or (border := border_of(padder)) is None:
+            return allocate_activation(value.shape, order)
+        frame = allocate_activation(padded_shape(value.shape, border), order)
+        view = interior(frame, border)
+        self._frames[view] = padder, frame
+        return view
+
+    def frame(self, operation: Convolution | Pad) -> View | None:
+        """The frame around the operation's input, if it was made for this operation."""
+        padder, frame = self._frames.get(self[operation.x], (None, None))
+        return frame if padder is operation else None

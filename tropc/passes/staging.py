@@ -1,0 +1,119 @@
+"""Copies that put an operand into the arrangement that a kernel needs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tropc.ir.expression import IDENTITY, Literal
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import PadMode, Pads
+from tropc.ir.program import Assignment, Kernel
+from tropc.ir.view import Storage, View
+
+# Cycles to move one vector, by the bytes that the copy writes: first-level cache, second-level, beyond.
+_COPY_CYCLES = ((16 << 10, 1.5), (384 << 10, 3.0), (math.inf, 7.0))
+_CALL_CYCLES = 10
+
+
+def copy(target: View, source: View) -> Assignment:
+    return Assignment(target, IDENTITY, (source,))
+
+
+def interior(frame: View, pads: Pads) -> View:
+    for axis, (before, after) in enumerate(pads):
+        frame = frame.narrow(axis, before, frame.shape[axis] - before - after)
+    return frame
+
+
+def padded_shape(shape: Sequence[int], pads: Pads) -> tuple[int, ...]:
+    return tuple(before + extent + after for extent, (before, after) in zip(shape, pads, strict=True))
+
+
+def _even_runs(indices: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Cover `indices` with evenly spaced runs, as (position, count, step)."""
+    position = 0
+    while position < len(indices):
+        steps = np.diff(indices[position:])
+        count = 1 + (int(np.append(steps != steps[0], True).argmax()) if steps.size else 0)
+        yield position, count, int(steps[0]) if steps.size else 0
+        position += count
+
+
+def _border(frame: View, pads: Pads, mode: PadMode, value: float) -> Iterator[Assignment]:
+    """Fill the border axis by axis, each pass spanning the borders that are done."""
+    for axis in reversed(range(frame.rank)):
+        before, after = pads[axis]
+        slab = interior(frame, (*pads[:axis], *[(0, 0)] * (frame.rank - axis)))
+        extent = frame.shape[axis] - before - after
+        for start, count in ((0, before), (before + extent, after)):
+            if count and mode == "constant":
+                yield Assignment(slab.narrow(axis, start, count), Literal(value), ())
+            elif count:
+                sources = np.pad(np.arange(before, before + extent), pads[axis], mode)[start:][
+                    :count
+                ].tolist()
+                for position, length, step in _even_runs(sources):
+                    source = slab.narrow(axis, sources[position], length, step)
+                    yield copy(slab.narrow(axis, start + position, length), source)
+
+
+def _assignment_cycles(assignment: Assignment, unit: VectorUnit) -> float:
+    views = assignment.simplified().views
+    first, run = views[0], views[0].shape[-1]
+    vectors = first.size / run * (math.ceil(run / unit.lanes) if first.is_contiguous_along(-1) else run)
+    per_vector = next(cycles for limit, cycles in _COPY_CYCLES if first.size * 4 <= limit)
+    shuffles = sum(min(abs(v.strides[-1]), math.log2(unit.lanes)) for v in views if abs(v.strides[-1]) > 1)
+    return vectors * (per_vector + shuffles)
+
+
+@dataclass
+class Stager:
+    """Collects copies. Those from constants land in constant buffers, and are folded away later."""
+
+    unit: VectorUnit
+    kernels: list[Kernel] = field(default_factory=list)
+
+    @staticmethod
+    def storage_for(source: View) -> Storage:
+        return Storage.CONSTANT if source.buffer.storage is Storage.CONSTANT else Storage.ARENA
+
+    def emit(self, *assignments: Assignment) -> None:
+        if assignments:
+            self.kernels.append(Kernel(assignments))
+
+    def cycles(self) -> float:
+        return sum(
+            _CALL_CYCLES
+            + sum(
+                _assignment_cycles(part, self.unit) for part in kernel.parts if isinstance(part, Assignment)
+            )
+            for kernel in self.kernels
+            if kernel.buffers[0].storage is not Storage.CONSTANT
+        )
+
+    def dense(self, source: View, order: Sequence[int] | None = None) -> View:
+        target = View.allocate(source.shape, self.storage_for(source), order)
+        self.emit(copy(target, source))
+        return target
+
+    def pad(self, source: View, frame: View, pads: Pads, mode: PadMode, value: float) -> View:
+        """Put `source` inside `frame`, unless it was computed there, and fill the border."""
+        if source != interior(frame, pads):
+            self.emit(copy(interior(frame, pads), source))
+        self.emit(*_border(frame, pads, mode, value))
+        return frame
+
+    def is_vector_ready(self, view: View, axis: int) -> bool:
+        """Whether whole vectors can be loaded along `axis`, the last of which may overhang."""
+        if not view.varies(axis):
+            return True
+        overhang = -view.shape[axis] % self.unit.lanes
+        in_bounds = view.buffer.storage is not Storage.CALLER or view.end + overhang <= view.buffer.size
+        return view.strides[axis] == 1 and in_bounds
+
+    def pack(self, source: View, axis: int) -> View:
+        """A copy in loop order, but with `axis` last."""
+        order = [*(other for other in range(source.rank) if other != axis), axis]
+        return self.dense(source.distinct(), order).broadcast(source.shape)

@@ -1,0 +1,31 @@
+"""The stages that need no back end: from an ONNX file to the optimised graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+from tropc.errors import TropcError
+from tropc.frontend.batching import import_batched
+from tropc.frontend.importer import import_graph
+from tropc.frontend.loading import read_model
+from tropc.frontend.operators import inline_other_functions
+from tropc.frontend.shapes import ShapeOption, input_shapes
+from tropc.ir.graph import Graph
+from tropc.passes.fuse import fuse
+
+
+@contextmanager
+def _naming(path: str | PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except TropcError as error:
+        raise TropcError(f"{path}: {error}") from error
+
+
+def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
+    model = read_model(path)
+    with _naming(path):
+        model = inline_other_functions(model) if model.functions else model
+        shapes = input_shapes(model.graph, shape)
+        graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
+    return fuse(graph)

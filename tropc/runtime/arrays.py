@@ -1,0 +1,74 @@
+"""The `.npy` and `.npz` files that commands read and write."""
+
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from tropc.errors import TropcError
+from tropc.runtime.manifest import Tensor
+
+_SIGNATURE = b"written by tropc"
+
+
+def _as_input(array: np.ndarray, tensor: Tensor, path: Path) -> np.ndarray:
+    """NumPy saves float64 unless told otherwise, so a file's numbers are rounded to the input's type."""
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(tensor.dtype, casting="same_kind")
+    except (TypeError, FloatingPointError, AttributeError) as error:
+        raise TropcError(f"{path}: the values for input {tensor.name!r} do not fit {tensor.dtype}") from error
+
+
+def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.ndarray]:
+    """One array for each input, in order."""
+    path, names = Path(path), [tensor.name for tensor in inputs]
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file)
+            arrays = (
+                dict(zip(names[:1], [loaded], strict=False))
+                if isinstance(loaded, np.ndarray)
+                else dict(loaded)
+            )
+    except OSError as error:
+        raise TropcError(f"cannot read {path}: {error.strerror}. Give a .npy or .npz file.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError) as error:
+        raise TropcError(
+            f"{path} is not a whole .npy or .npz file of numbers. Save it with numpy.save."
+        ) from error
+    if not set(names) <= set(arrays):
+        held = "one array" if isinstance(loaded, np.ndarray) else list(arrays)
+        raise TropcError(
+            f"{path} holds {held}, but the model's inputs are {names}. Save an .npz with those keys."
+        )
+    return [_as_input(arrays[tensor.name], tensor, path) for tensor in inputs]
+
+
+def check_output_path(path: Path) -> None:
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if archive.comment == _SIGNATURE:
+                return
+    raise TropcError(f"-o: {path} exists, and tropc did not write it. Move it away, or choose another file.")
+
+
+def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
+    """An `.npz` keyed by output name. `numpy.savez` would take a tensor named "file" for its own argument."""
+    try:
+        check_output_path(path)
+        with tempfile.TemporaryDirectory(prefix=".tropc-", dir=path.parent) as folder:
+            with zipfile.ZipFile(Path(folder) / "outputs", "w") as archive:
+                archive.comment = _SIGNATURE
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+            (Path(folder) / "outputs").replace(path)
+    except OSError as error:
+        raise TropcError(f"-o: cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,122 @@
+"""The `emulator` device: the library's own machine code, run by Unicorn on the family's oldest CPU."""
+
+import io
+import struct
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import unicorn
+from elftools.elf.elffile import ELFFile
+from unicorn import arm64_const, x86_const
+
+from tropc.errors import TropcError
+from tropc.runtime.manifest import Manifest
+
+_PAGE = 1 << 16
+_LIBRARY_BASE = 1 << 24
+_STACK_BYTES = 1 << 20
+_RETURN_ADDRESS = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Machine:
+    """A CPU and its calling convention. Without a link register, the return address goes on the stack."""
+
+    architecture: int
+    mode: int
+    model: int
+    arguments: Sequence[int]
+    result: int
+    stack_pointer: int
+    link_register: int | None
+
+
+_MACHINES = {
+    "aarch64": _Machine(
+        unicorn.UC_ARCH_ARM64,
+        unicorn.UC_MODE_ARM,
+        arm64_const.UC_CPU_ARM64_A53,
+        [getattr(arm64_const, f"UC_ARM64_REG_X{n}") for n in range(8)],
+        arm64_const.UC_ARM64_REG_W0,
+        arm64_const.UC_ARM64_REG_SP,
+        arm64_const.UC_ARM64_REG_LR,
+    ),
+    "x86_64": _Machine(
+        unicorn.UC_ARCH_X86,
+        unicorn.UC_MODE_64,
+        x86_const.UC_CPU_X86_QEMU64,
+        [getattr(x86_const, f"UC_X86_REG_{name}") for name in ("RDI", "RSI", "RDX", "RCX", "R8", "R9")],
+        x86_const.UC_X86_REG_EAX,
+        x86_const.UC_X86_REG_RSP,
+        None,
+    ),
+}
+
+
+def _whole_pages(size: int) -> int:
+    return size + -size % _PAGE
+
+
+class EmulatorDevice:
+    def __init__(self, manifest: Manifest, library: bytes) -> None:
+        self._manifest, self._machine = manifest, _MACHINES[manifest.architecture]
+        self._cpu = unicorn.Uc(self._machine.architecture, self._machine.mode, self._machine.model)
+        self._lock = threading.Lock()
+
+        elf = ELFFile(io.BytesIO(library))
+        segments = list(elf.iter_segments("PT_LOAD"))
+        image_bytes = _whole_pages(max(segment["p_vaddr"] + segment["p_memsz"] for segment in segments))
+        self._cpu.mem_map(_LIBRARY_BASE, image_bytes)
+        for segment in segments:
+            self._cpu.mem_write(_LIBRARY_BASE + segment["p_vaddr"], segment.data())
+        (entry,) = elf.get_section_by_name(".dynsym").get_symbol_by_name(f"{manifest.name}_run_batch")
+        self._entry = _LIBRARY_BASE + entry["st_value"]
+
+        stack = _LIBRARY_BASE + image_bytes + _PAGE
+        self._cpu.mem_map(stack, _STACK_BYTES)
+        self._cpu.mem_map(_RETURN_ADDRESS, _PAGE)
+        self._stack_top = stack + _STACK_BYTES
+
+    def _call(self, arguments: Sequence[int]) -> int:
+        cpu, machine = self._cpu, self._machine
+        for register, argument in zip(machine.arguments, arguments, strict=False):
+            cpu.reg_write(register, argument)
+        stacked = list(arguments[len(machine.arguments) :])
+        stack = self._stack_top - 16 * (len(stacked) + 1)
+        if machine.link_register is None:
+            stack, stacked = stack - 8, [_RETURN_ADDRESS, *stacked]
+        else:
+            cpu.reg_write(machine.link_register, _RETURN_ADDRESS)
+        cpu.mem_write(stack, struct.pack(f"<{len(stacked)}Q", *stacked))
+        cpu.reg_write(machine.stack_pointer, stack)
+        try:
+            cpu.emu_start(self._entry, _RETURN_ADDRESS)
+        except unicorn.UcError as error:
+            raise TropcError(f"{self._manifest.library} stopped in the emulator: {error}") from error
+        return cpu.reg_read(machine.result)
+
+    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        """Each buffer ends where its pages do, so an access past its end stops the run."""
+        regions, addresses, start = [], [], self._stack_top + _PAGE
+        for size in (self._manifest.arena_bytes, *(array.nbytes for array in arrays)):
+            regions.append((start, _whole_pages(size)))
+            addresses.append(start + _whole_pages(size) - size)
+            start = addresses[-1] + size + _PAGE
+        arena, *addresses = addresses
+        placed, input_count = list(zip(addresses, arrays, strict=True)), len(self._manifest.inputs)
+
+        with self._lock, ExitStack() as mapped:
+            for region in regions:
+                self._cpu.mem_map(*region)
+                mapped.callback(self._cpu.mem_unmap, *region)
+            for address, array in placed[:input_count]:
+                self._cpu.mem_write(address, array.tobytes())
+            status = self._call([arena, batch, *addresses])
+            for address, array in placed[input_count:]:
+                array[...] = np.frombuffer(self._cpu.mem_read(address, array.nbytes), array.dtype).reshape(
+                    array.shape
+                )
+        return status

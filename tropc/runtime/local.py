@@ -1,0 +1,58 @@
+"""The `local` device: the library, loaded into this process."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from tropc.errors import TropcError
+from tropc.runtime.manifest import Manifest
+
+_borrow = ctypes.c_char.from_buffer
+_addressof = ctypes.addressof
+
+
+def _address(array: np.ndarray) -> int:
+    try:
+        return _addressof(
+            _borrow(array)
+        )  # several times quicker than array.ctypes, but needs a writable array
+    except TypeError:
+        return array.ctypes.data
+
+
+def _unload(handle: int, descriptor: int) -> None:
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
+    os.close(descriptor)
+
+
+class LocalDevice:
+    def __init__(self, manifest: Manifest, library: bytes) -> None:
+        # The loader caches by path, and would return the old model after a compile into the same folder.
+        descriptor = os.memfd_create(manifest.library)
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(library)
+        try:
+            loaded = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        except OSError as error:
+            os.close(descriptor)
+            raise TropcError(f"cannot load {manifest.library}: {error}") from error
+        weakref.finalize(self, _unload, loaded._handle, descriptor).atexit = False
+
+        self._run = loaded[f"{manifest.name}_run_batch"]
+        self._run.argtypes = [ctypes.c_void_p] * (2 + len(manifest.inputs) + len(manifest.outputs))
+        self._arena_bytes = manifest.arena_bytes
+        self._idle_arenas: list[tuple[np.ndarray, int]] = []
+
+    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        """Releases the GIL. Concurrent calls each take an arena of their own."""
+        try:
+            arena = self._idle_arenas.pop()
+        except IndexError:
+            memory = np.zeros(self._arena_bytes, np.uint8)
+            arena = memory, _address(memory)
+        status = self._run(arena[1], batch, *map(_address, arrays))
+        self._idle_arenas.append(arena)
+        return status

@@ -1,0 +1,126 @@
+"""`manifest.json`: what a bundle holds, and how to call it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tropc.errors import TropcError
+
+FILE_NAME = "manifest.json"
+FORMAT = "tropc-bundle"
+FORMAT_VERSION = 1
+
+
+class DamagedFileError(TropcError):
+    """A file of the bundle is not the one that the compiler wrote."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """If `batched`, `shape` is one sample's, and the leading size is multiplied by the batch."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    batched: bool
+
+    def shape_at(self, batch: int) -> tuple[int, ...]:
+        return (self.shape[0] * batch, *self.shape[1:]) if self.batched else tuple(self.shape)
+
+    def describe_shape(self) -> str:
+        sizes = list(map(str, self.shape))
+        if self.batched:
+            sizes[0] = "batch" if sizes[0] == "1" else f"batch*{sizes[0]}"
+        return f"[{', '.join(sizes)}]"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    compiler: str
+    target: str
+    cpu: str | None
+    architecture: str
+    instruction_sets: list[str]
+    precision: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    arena_bytes: int
+    weight_bytes: int
+    layers: list[dict[str, Any]]
+    totals: dict[str, int]
+    multiplication_free: bool
+    # The functions that may hold multiplies. The audit fails on one anywhere else.
+    multiplying_kernels: list[str]
+    files: dict[str, str]
+
+    @property
+    def library(self) -> str:
+        return f"lib{self.name}.so"
+
+    @property
+    def archive(self) -> str:
+        return f"lib{self.name}.a"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return digest(json.dumps(fields, sort_keys=True).encode())
+
+
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    fields = manifest.as_json()
+    (folder / FILE_NAME).write_text(json.dumps({**fields, "checksum": _checksum(fields)}, indent=1) + "\n")
+
+
+def read_manifest(folder: str | PathLike[str]) -> Manifest:
+    path = Path(folder) / FILE_NAME
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise TropcError(
+            f"{folder} is not a bundle: cannot read {FILE_NAME} ({error.strerror}). "
+            "Give the folder that `tropc compile` wrote."
+        ) from error
+    except ValueError as error:
+        raise DamagedFileError(f"{path} is not valid JSON ({error}). Compile the model again.") from error
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise TropcError(f"{path} was not written by tropc. Give the folder that `tropc compile` wrote.")
+    if fields.get("format_version") != FORMAT_VERSION:
+        version = fields.get("format_version")
+        raise TropcError(
+            f"{path} has format version {version}, and this tropc reads {FORMAT_VERSION}. Upgrade tropc."
+        )
+    # The sizes here decide how much memory the library is handed, so they must be the compiler's own.
+    if fields.pop("checksum", None) != _checksum(fields):
+        raise DamagedFileError(f"{path} was edited or damaged. Compile the model again.")
+    del fields["format"], fields["format_version"]
+    ports = {side: [Tensor(**tensor) for tensor in fields[side]] for side in ("inputs", "outputs")}
+    return Manifest(**fields | ports)
+
+
+def read_file(folder: str | PathLike[str], name: str) -> bytes:
+    try:
+        return (Path(folder) / name).read_bytes()
+    except OSError as error:
+        raise TropcError(
+            f"cannot read {error.filename}: {error.strerror}. Compile the model again."
+        ) from error
+
+
+def read_intact_file(folder: str | PathLike[str], manifest: Manifest, name: str) -> bytes:
+    content = read_file(folder, name)
+    if digest(content) != manifest.files[name]:
+        raise DamagedFileError(
+            f"{Path(folder) / name} has changed since it was compiled. Compile the model again."
+        )
+    return content

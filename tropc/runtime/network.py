@@ -1,0 +1,146 @@
+"""A loaded bundle, called like a function."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from os import PathLike
+from typing import Any, Protocol
+
+import numpy as np
+
+from tropc.errors import TropcError
+from tropc.runtime import host
+from tropc.runtime.local import LocalDevice
+from tropc.runtime.manifest import Manifest, Tensor, read_intact_file, read_manifest
+
+DEVICES = ("local", "emulator")
+_UNSUPPORTED_CPU = 2  # TROPC_UNSUPPORTED_CPU in the header
+
+
+class Device(Protocol):
+    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        """Call the library on contiguous inputs followed by outputs, and return its status."""
+
+
+def _conformed(given: Any, tensor: Tensor) -> np.ndarray:
+    """A contiguous, aligned array of the input's type."""
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TropcError(f"input {tensor.name!r} is not an array: {error}") from error
+    if not np.can_cast(array.dtype, tensor.dtype):
+        raise TropcError(
+            f"input {tensor.name!r} is {array.dtype}, but the model takes {tensor.dtype}. "
+            f"Convert it with .astype('{tensor.dtype}')."
+        )
+    return np.require(array, tensor.dtype, "CA")
+
+
+class Network:
+    """Call it with one array per input, in order or by name. Calls from several threads are safe."""
+
+    def __init__(self, manifest: Manifest, device: Device, device_name: str, threads: int) -> None:
+        self.manifest, self.device, self.threads = manifest, device_name, threads
+        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        self._run = device.run
+        self._pool = ThreadPoolExecutor(threads) if threads > 1 else None
+        # The usual call, one array in and one out at batch 1, is recognised with a few comparisons.
+        self._input_shape = self.inputs[0].shape_at(1) if len(self.inputs) == len(self.outputs) == 1 else None
+        self._output_shape, self._dtype = self.outputs[0].shape_at(1), np.dtype(self.outputs[0].dtype)
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """Returns one array, or a tuple of them in output order."""
+        if len(arrays) == 1 and not named:
+            (x,) = arrays
+            if (
+                type(x) is np.ndarray
+                and x.shape == self._input_shape
+                and x.dtype is self._dtype
+                and x.flags.carray
+            ):
+                y = np.empty(self._output_shape, self._dtype)
+                if status := self._run(1, (x, y)):
+                    self._refuse(status)
+                return y
+        results = self.run(self._in_order(arrays, named))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _refuse(self, status: int) -> None:
+        if status == _UNSUPPORTED_CPU:
+            raise TropcError(
+                f"bundle {self.manifest.name!r} needs {self.manifest.instruction_sets[-1]}, which device "
+                f"{self.device} lacks. Compile it for its target without --cpu, and not for native."
+            )
+        raise TropcError(f"bundle {self.manifest.name!r} returned status {status}")
+
+    def _in_order(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+        names = [tensor.name for tensor in self.inputs]
+        if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
+            given = [f"{len(arrays)} by position"] * bool(arrays) + [str(list(named))] * bool(named)
+            raise TropcError(
+                f"the model's inputs are {names}, but it was given {' and '.join(given) or 'none'}"
+            )
+        return [*arrays, *(named[name] for name in names[len(arrays) :])]
+
+    def run(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """The call for code that handles any model: every input in order, and a list of every output."""
+        inputs = [
+            _conformed(a, tensor) for a, tensor in zip(self._in_order(arrays, {}), self.inputs, strict=True)
+        ]
+        pairs = list(zip(inputs, self.inputs, strict=True))
+        batch = next((len(array) for array, tensor in pairs if tensor.batched and array.ndim), 1)
+        for array, tensor in pairs:
+            if array.shape != tensor.shape_at(batch):
+                agreed = f" with batch {batch}" if tensor.batched and len(pairs) > 1 else ""
+                raise TropcError(
+                    f"input {tensor.name!r} has shape {list(array.shape)}, "
+                    f"but the model takes {tensor.describe_shape()}{agreed}"
+                )
+        if batch == 0:
+            raise TropcError("the batch is empty; pass at least one sample")
+        outputs = [np.empty(tensor.shape_at(batch), tensor.dtype) for tensor in self.outputs]
+        if self._pool and batch > 1 and all(tensor.batched for tensor in self.outputs):
+            status = self._run_shared(self._pool, batch, inputs + outputs)
+        else:
+            status = self._run(batch, inputs + outputs)
+        if status:
+            self._refuse(status)
+        return outputs
+
+    def _run_shared(self, pool: ThreadPoolExecutor, batch: int, arrays: list[np.ndarray]) -> int:
+        def run_samples(bounds: tuple[int, int]) -> int:
+            start, stop = bounds
+            parts = [
+                array[start * tensor.shape[0] : stop * tensor.shape[0]] if tensor.batched else array
+                for array, tensor in zip(arrays, self.inputs + self.outputs, strict=True)
+            ]
+            return self._run(stop - start, parts)
+
+        shares = min(self.threads, batch)
+        return max(pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1))))
+
+
+def load(bundle: str | PathLike[str], threads: int = 1, device: str | None = None) -> Network:
+    """Load the folder that `tropc compile` wrote.
+
+    `threads` share out the samples of a batch. `device` is "local" or "emulator"; by default, "local" if this
+    machine can run the bundle.
+    """
+    if not isinstance(threads, int) or threads < 1:
+        raise TropcError(f"--threads must be 1 or more, not {threads!r}")
+    if device not in (None, *DEVICES):
+        raise TropcError(f"--device: unknown device {device!r}. The devices are {', '.join(DEVICES)}.")
+    manifest = read_manifest(bundle)
+    library = read_intact_file(bundle, manifest, manifest.library)
+    runs_here = host.runs(manifest.architecture, manifest.instruction_sets[-1])
+    if device == "local" and not runs_here:
+        raise TropcError(
+            f"{bundle} needs {manifest.architecture} Linux with {manifest.instruction_sets[-1]}, "
+            "which this machine is not. Use --device emulator, or compile for native."
+        )
+    if runs_here and device != "emulator":
+        return Network(manifest, LocalDevice(manifest, library), "local", threads)
+
+    from tropc.runtime.emulator import EmulatorDevice
+
+    return Network(manifest, EmulatorDevice(manifest, library), "emulator", threads)

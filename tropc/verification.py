@@ -1,0 +1,154 @@
+"""Compare a bundle with the file that it was compiled from, trusting nothing else of tropc."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+
+import numpy as np
+
+from tropc.errors import TropcError
+from tropc.frontend.loading import read_model
+from tropc.frontend.oracle import Oracle
+from tropc.runtime import Network, load
+from tropc.runtime.arrays import read_inputs
+from tropc.runtime.manifest import DamagedFileError, Tensor, read_intact_file, read_manifest
+
+Sample = list[np.ndarray]
+
+# Reordered sums move a result by this share of the output's largest magnitude, at most...
+RELATIVE_TOLERANCE = {"fp32": 2e-5}
+# ...unless the model magnifies rounding. So also allow what it makes of this relative change in its input.
+INPUT_JITTER = 2e-6
+# Small inputs let the weights decide each winner; large ones let every tap win somewhere.
+_SCALES = (0.1, 1.0, 10.0, 100.0)
+_BATCH = 2
+
+
+@dataclass
+class OutputComparison:
+    """`error` and `tolerance` are those of the sample where the error came closest to the tolerance."""
+
+    name: str
+    values: int = 0
+    wrong: int = 0
+    error: float = 0.0
+    tolerance: float = 0.0
+
+
+@dataclass
+class Verification:
+    device: str | None = None
+    samples: int = 0
+    outputs: list[OutputComparison] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return self.samples > 0 and not self.problems and not any(output.wrong for output in self.outputs)
+
+
+def _generated(inputs: Sequence[Tensor], *, non_finite: bool) -> Iterator[Sample]:
+    random = np.random.default_rng(0)
+    yield [random.random(tensor.shape_at(1), np.float32) for tensor in inputs]
+    for scale in _SCALES:
+        yield [random.normal(0, scale, tensor.shape_at(_BATCH)).astype(np.float32) for tensor in inputs]
+    for special in (np.inf, -np.inf, np.nan) if non_finite else ():
+        sample = [random.standard_normal(tensor.shape_at(1), np.float32) for tensor in inputs]
+        for array in sample:
+            array.flat[random.integers(array.size)] = special
+        yield sample
+
+
+def _from_file(path: str | PathLike[str], inputs: Sequence[Tensor]) -> Iterator[Sample]:
+    """Each array is one input, or several, stacked on a new leading axis or joined along the first."""
+    stacks = []
+    for array, tensor in zip(read_inputs(path, inputs), inputs, strict=True):
+        shape = tuple(tensor.shape)
+        joined = (
+            array.ndim == len(shape) and array.shape[1:] == shape[1:] and array.size % np.prod(shape) == 0
+        )
+        if not array.size or not (joined or array.shape[1:] == shape):
+            raise TropcError(
+                f"{path}: input {tensor.name!r} has shape {list(array.shape)}, "
+                f"but the model takes {tensor.describe_shape()}, or a stack of those"
+            )
+        stacks.append(array.reshape(-1, *shape))
+    count = max(map(len, stacks), default=1)
+    if any(len(stack) not in (1, count) for stack in stacks):
+        raise TropcError(f"{path}: its arrays hold different numbers of samples")
+    return ([stack[index % len(stack), ...] for stack in stacks] for index in range(count))
+
+
+def _largest(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def _compare(comparison: OutputComparison, got: np.ndarray, want: np.ndarray, tolerance: float) -> None:
+    comparison.values += want.size
+    comparison.wrong += int(np.count_nonzero(~np.isclose(got, want, rtol=0, atol=tolerance, equal_nan=True)))
+    error = _largest(got.astype(float) - want)
+    if not comparison.error or error * comparison.tolerance > comparison.error * tolerance:
+        comparison.error, comparison.tolerance = error, tolerance
+
+
+@np.errstate(all="ignore")
+def _check_sample(network: Network, oracle: Oracle, sample: Sample, result: Verification) -> None:
+    gots = network.run(sample)
+    non_finite = oracle.has_non_finite_weights or not all(
+        np.isfinite(array).all() for array in (*sample, *gots)
+    )
+    random = np.random.default_rng(result.samples)
+    jittered = [
+        np.asarray(a * (1 + random.uniform(-INPUT_JITTER, INPUT_JITTER, a.shape)), a.dtype) for a in sample
+    ]
+    wants, nearby = (
+        oracle.run(dict(zip(oracle.input_names, arrays, strict=True)), non_finite=non_finite)
+        for arrays in (sample, jittered)
+    )
+    result.samples += 1
+    for comparison, got, want, near in zip(result.outputs, gots, wants, nearby, strict=True):
+        if got.shape != want.shape:
+            result.problems.append(f"output {comparison.name!r} is {list(got.shape)}, not {list(want.shape)}")
+        else:
+            relative = RELATIVE_TOLERANCE[network.manifest.precision]
+            _compare(comparison, got, want, relative * _largest(want) + _largest(near - want))
+
+
+def verify(
+    bundle: str | PathLike[str],
+    model: str | PathLike[str],
+    *,
+    inputs: str | PathLike[str] | None = None,
+    device: str | None = None,
+) -> Verification:
+    """Run both on the samples in `inputs`, or else on seeded random ones. See `passed` on the result."""
+    proto = read_model(model)
+    try:
+        manifest = read_manifest(bundle)
+        read_intact_file(bundle, manifest, manifest.archive)
+        network = load(bundle, device=device)
+    except DamagedFileError as error:
+        return Verification(problems=[str(error)])
+    try:
+        oracle = Oracle(proto)
+    except TropcError as error:
+        raise TropcError(f"{model}: {error}") from error
+
+    result = Verification(
+        network.device, outputs=[OutputComparison(tensor.name) for tensor in network.outputs]
+    )
+    counts = len(network.inputs), len(network.outputs), len(oracle.input_names), len(oracle.output_names)
+    if counts[:2] != counts[2:]:
+        raise TropcError(
+            "the bundle has {} inputs and {} outputs, but the model has {} and {}".format(*counts)
+        )
+    if inputs is None:
+        # Past an ordinary layer, one non-finite input leaves nothing but NaN to compare.
+        samples = _generated(network.inputs, non_finite=manifest.multiplication_free)
+    else:
+        samples = _from_file(inputs, network.inputs)
+    for sample in samples:
+        _check_sample(network, oracle, sample, result)
+        if result.problems:
+            break
+    return result
