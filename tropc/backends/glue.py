@@ -46,9 +46,9 @@ def _statements(
     program: Program, addresses: dict[Buffer, str], symbols: Symbols, instruction_set: InstructionSet
 ) -> Iterator[str]:
     def call(kernel: Kernel) -> str:
-        arguments = [addresses[buffer] for buffer in kernel.buffers] + [f"&{kernel.reports_to}"] * bool(
-            kernel.reports_to
-        )
+        arguments = [f"{addresses[buffer]} + {origin}" for buffer, origin in kernel.buffers.items()] + [
+            f"&{kernel.reports_to}"
+        ] * bool(kernel.reports_to)
         return f"{symbols.of(kernel, instruction_set)}({', '.join(arguments)});"
 
     for layer in program.all_layers:
@@ -77,8 +77,8 @@ def c_sources(
     ids = [port.id for port in input_ports + output_ports]
     addresses = (
         dict(zip(program.inputs + program.outputs, ids, strict=True))
-        | {buffer: f"arena + {offset}" for buffer, offset in arena.offsets.items()}
-        | {buffer: f"weights + {offset}" for buffer, offset in constants.offsets.items()}
+        | {buffer: f"(float *)(arena + {offset})" for buffer, offset in arena.offsets.items()}
+        | {buffer: f"(const float *)(weights + {offset})" for buffer, offset in constants.offsets.items()}
     )
     builds = [
         {

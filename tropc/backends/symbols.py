@@ -1,37 +1,42 @@
-"""Name the kernels of a program. Kernels that differ only in their buffers share one function."""
+"""Name the kernels of a program. Kernels that differ only in where their pointers point share one function."""
 
 from dataclasses import replace
+from typing import Any
 
 from tropc.backends.targets import InstructionSet
 from tropc.ir.program import Kernel, Program, kernels_of
-from tropc.ir.view import Buffer, Storage
+from tropc.ir.view import Buffer, Storage, View
 
 
-def _signature(kernel: Kernel) -> str:
-    numbered = {
-        buffer: Buffer(index, Storage.ARENA, buffer.dtype) for index, buffer in enumerate(kernel.buffers)
-    }
-    parts = [
-        part.with_views([replace(v, buffer=numbered[v.buffer]) for v in part.views]) for part in kernel.parts
-    ]
-    # Text, because NaN is unequal to itself and -0.0 equals 0.0.
-    return repr((parts, kernel.reports_to is None))
+def _on_parameters(kernel: Kernel) -> Kernel:
+    """The kernel as its function sees it: numbered buffers, and offsets from the pointers that it is given."""
+    origins = kernel.buffers
+    parameters = {buffer: Buffer(index, Storage.ARENA, buffer.dtype) for index, buffer in enumerate(origins)}
+
+    def relative(view: View) -> View:
+        return replace(view, buffer=parameters[view.buffer], offset=view.offset - origins[view.buffer])
+
+    parts: Any = tuple(part.with_views(list(map(relative, part.views))) for part in kernel.parts)
+    return Kernel(parts, kernel.reports_to and "any")
 
 
 class Symbols:
     def __init__(self, bundle_name: str, program: Program) -> None:
         self._prefix = bundle_name
         self._numbers: dict[int, int] = {}
-        self._distinct: list[Kernel] = []
-        by_signature: dict[str, int] = {}
+        self._functions: dict[int, Kernel] = {}
+        # Compared as text, because NaN is unequal to itself and -0.0 equals 0.0.
+        by_text: dict[str, int] = {}
         for kernel in kernels_of(program.steps):
-            number = by_signature.setdefault(_signature(kernel), len(by_signature))
-            self._numbers[id(kernel)] = number
-            if number == len(self._distinct):
-                self._distinct.append(kernel)
+            function = _on_parameters(kernel)
+            self._numbers[id(kernel)] = number = by_text.setdefault(repr(function), len(by_text))
+            self._functions[number] = function
+
+    def _symbol(self, number: int, instruction_set: InstructionSet) -> str:
+        return f"{self._prefix}_kernel{number}_{instruction_set.name}"
 
     def of(self, kernel: Kernel, instruction_set: InstructionSet) -> str:
-        return f"{self._prefix}_kernel{self._numbers[id(kernel)]}_{instruction_set.name}"
+        return self._symbol(self._numbers[id(kernel)], instruction_set)
 
     def functions(self, instruction_set: InstructionSet) -> dict[str, Kernel]:
-        return {self.of(kernel, instruction_set): kernel for kernel in self._distinct}
+        return {self._symbol(number, instruction_set): kernel for number, kernel in self._functions.items()}

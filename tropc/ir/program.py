@@ -150,8 +150,13 @@ class Kernel:
     reports_to: str | None = None
 
     @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(view.buffer for part in self.parts for view in part.views))
+    def buffers(self) -> dict[Buffer, int]:
+        """The buffers in order of first use, each with the element that its pointer points to."""
+        origins: dict[Buffer, int] = {}
+        for part in self.parts:
+            for view in part.views:
+                origins.setdefault(view.buffer, view.offset)
+        return origins
 
     @property
     def multiplies(self) -> bool:

@@ -13,7 +13,7 @@ from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, Valu
 from tropc.ir.program import Assignment, Guard, Kernel, Special, Step
 from tropc.ir.view import View
 from tropc.passes.layouts import Layout, border_value, skipped_padding_matters
-from tropc.passes.placement import Placement, border_of
+from tropc.passes.placement import border_of
 
 
 def _known(value: Value) -> Special:
@@ -41,7 +41,8 @@ def _with_scan(kernels: list[Kernel], source: View, operand: str) -> list[Kernel
     return [Kernel((Assignment(None, IDENTITY, (source.distinct(),)),), reports_to=operand), *kernels]
 
 
-def guarded_steps(op: Contraction, layout: Layout, placement: Placement, unit: VectorUnit) -> list[Step]:
+def guarded_steps(layout: Layout, unit: VectorUnit) -> list[Step]:
+    op = layout.op
     fast = Kernel(tuple(replace(nest, inside=None) for nest in layout.nests))
     if _fast_is_always_exact(op, unit):
         return [*layout.before, fast, *layout.after]
@@ -56,5 +57,5 @@ def guarded_steps(op: Contraction, layout: Layout, placement: Placement, unit: V
     before = layout.before
     for operand, value in (("x", op.x), ("w", op.w)):
         if value.data is None:
-            before = _with_scan(before, placement[value], operand)
+            before = _with_scan(before, layout.placement[value], operand)
     return [*before, Guard(x, w, fast, careful), *layout.after]

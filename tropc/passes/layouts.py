@@ -18,12 +18,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, MatMul
+from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, MatMul, Value
 from tropc.ir.program import Kernel, Nest, Special
 from tropc.ir.view import Storage, View
 from tropc.passes.placement import Placement, allocate_activation, border_of
 from tropc.passes.staging import Stager, copy, padded_shape
-from tropc.passes.tiling import best_width, cut_columns, nest_cycles
+from tropc.passes.tiling import cut_columns, nest_cycles
 
 # Up to this many passes over a run-time operand, packing it costs more than it saves.
 _FEW_PASSES = 32
@@ -33,6 +33,8 @@ _BATCH, _GROUP, _OUTPUT, _POSITIONS = range(4)
 
 @dataclass(frozen=True)
 class Layout:
+    op: Contraction
+    placement: Placement
     schedule: str
     before: list[Kernel]
     nests: list[Nest]
@@ -97,11 +99,20 @@ class _Attempt:
         ]
         nest = nest.rewrite(lambda view: view.permute(order)).simplified()
         if panels:
-            nests = [self._panelled(column) for column in cut_columns(nest, best_width(nest, self.unit))]
+            nests = [self._panelled(column) for column in cut_columns(nest, self.unit)]
         else:
             nests = [self._vector_ready(nest, ())]
         cycles = self.before.cycles() + self.after.cycles() + sum(nest_cycles(n, self.unit) for n in nests)
-        return Layout(schedule, self.before.kernels, nests, self.after.kernels, self.result, cycles)
+        return Layout(
+            self.op,
+            self.placement,
+            schedule,
+            self.before.kernels,
+            nests,
+            self.after.kernels,
+            self.result,
+            cycles,
+        )
 
     def _panelled(self, column: Nest) -> Nest:
         """Pack the operand that is loaded as vectors, so that each tile reads it in sequence."""
@@ -302,17 +313,42 @@ def _spatial_choices(op: Convolution) -> Iterator[tuple[Sequence[int] | None, in
             yield [*fewest[:-1], last_size], flattened
 
 
-def layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> Iterator[Layout]:
-    def attempt() -> _Attempt:
-        return _Attempt(op, placement, unit)
+def _with_whole_phases(op: Convolution) -> Convolution | None:
+    """The same layer, with masked taps added so that the stride divides the last axis of the kernel."""
+    extra = -op.w.shape[-1] % op.strides[-1]
+    if not extra or not op.arithmetic.masks or op.w.data is None:
+        return None
+    mask = REDUCER_IDENTITY[op.arithmetic.window]
+    weights = np.pad(op.w.data, [*[(0, 0)] * (op.w.data.ndim - 1), (0, extra)], constant_values=mask)
+    (before, after), span = op.pads[-1], (weights.shape[-1] - 1) * op.dilations[-1] + 1
+    needed = (op.output.shape[-1] - 1) * op.strides[-1] + span - before - op.x.shape[-1]
+    return replace(
+        op, w=Value.constant(op.w.name, weights), pads=(*op.pads[:-1], (before, max(after, needed)))
+    )
 
+
+def output_orders(op: Contraction) -> list[Sequence[int]]:
+    """The axis orders in which the layouts write their result."""
+    planar = range(len(op.output.shape))
+    return [planar, _channels_last(op)] if isinstance(op, Convolution) else [planar]
+
+
+def layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> Iterator[Layout]:
     if isinstance(op, MatMul):
         rank = len(op.output.shape)
-        yield from (_product(op, attempt(), axis) for axis in (rank - 1, rank - 2))
+        yield from (_product(op, _Attempt(op, placement, unit), axis) for axis in (rank - 1, rank - 2))
         return
     assert isinstance(op, Convolution)
-    yield _channel_tiled(op, attempt())
+    yield _channel_tiled(op, _Attempt(op, placement, unit))
     if op.channels == 1 and op.groups == op.output.shape[1] > 1:
-        yield _depthwise(op, attempt())
-    if not skipped_padding_matters(op):
-        yield from filter(None, (_spatial(op, attempt(), *choice) for choice in _spatial_choices(op)))
+        yield _depthwise(op, _Attempt(op, placement, unit))
+    for form in (op, _with_whole_phases(op)):
+        if form and not skipped_padding_matters(form):
+            attempts = (
+                _spatial(form, _Attempt(form, placement, unit), *choice) for choice in _spatial_choices(form)
+            )
+            yield from filter(None, attempts)
+
+
+def best_layout(op: Contraction, placement: Placement, unit: VectorUnit) -> Layout:
+    return min(layouts(op, placement, unit), key=lambda layout: layout.cycles)

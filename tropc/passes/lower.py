@@ -7,10 +7,10 @@ from tropc.ir.graph import Graph
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Contraction, Elementwise, Operation, Pad, Reshape, Transpose
 from tropc.ir.program import Assignment, Layer, Program
-from tropc.ir.view import View
+from tropc.ir.view import Storage, View
 from tropc.passes.guard import guarded_steps
-from tropc.passes.layouts import layouts
 from tropc.passes.placement import Placement
+from tropc.passes.slicing import sliced_layouts
 from tropc.passes.staging import Stager, copy
 
 
@@ -43,9 +43,9 @@ def _pad(op: Pad, placement: Placement, stager: Stager) -> View:
 
 def _lower_operation(op: Operation, placement: Placement, unit: VectorUnit) -> Layer:
     if isinstance(op, Contraction):
-        layout = min(layouts(op, placement, unit), key=lambda layout: layout.cycles)
-        placement[op.output] = layout.result
-        return Layer(tuple(guarded_steps(op, layout, placement, unit)), layout.schedule)
+        layouts, placement[op.output] = sliced_layouts(op, placement, unit)
+        steps = tuple(step for layout in layouts for step in guarded_steps(layout, unit))
+        return Layer(steps, layouts[0].schedule)
     stager = Stager(unit)
     match op:
         case Elementwise():
@@ -64,15 +64,19 @@ def _same_elements(a: View, b: View) -> bool:
 
 
 def lower(graph: Graph, unit: VectorUnit) -> Program:
-    placement = Placement(graph)
+    inputs, outputs = (
+        [(port.value, View.allocate(port.value.shape, Storage.CALLER)) for port in ports]
+        for ports in (graph.inputs, graph.outputs)
+    )
+    placement = Placement(dict(inputs), dict(outputs), graph.operations)
     layers = tuple(_lower_operation(op, placement, unit) for op in graph.operations)
     closing = Stager(unit)
-    for port, output in zip(graph.outputs, placement.outputs, strict=True):
-        if not _same_elements(placement[port.value], output):
-            closing.emit(copy(output, placement[port.value]))
+    for value, output in outputs:
+        if not _same_elements(placement[value], output):
+            closing.emit(copy(output, placement[value]))
     return Program(
-        inputs=tuple(view.buffer for view in placement.inputs),
-        outputs=tuple(view.buffer for view in placement.outputs),
+        inputs=tuple(view.buffer for _, view in inputs),
+        outputs=tuple(view.buffer for _, view in outputs),
         layers=layers,
         closing=Layer(tuple(closing.kernels)),
     )

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tropc.ir.graph import Graph
 from tropc.ir.operations import Convolution, Operation, Pad, Pads, Reshape, Transpose, Value
 from tropc.ir.view import Storage, View
 from tropc.passes.staging import interior, padded_shape
@@ -34,14 +33,13 @@ class Placement:
     """Two wishes save a copy. A value that ends as a model output has a *home* in the caller's buffer, and
     one that its reader pads is computed inside a *frame* that has room for the border."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.inputs = [View.allocate(port.value.shape, Storage.CALLER) for port in graph.inputs]
-        self.outputs = [View.allocate(port.value.shape, Storage.CALLER) for port in graph.outputs]
-        self._views = {port.value: view for port, view in zip(graph.inputs, self.inputs, strict=True)}
-        self._homes = {port.value: view for port, view in zip(graph.outputs, self.outputs, strict=True)}
+    def __init__(
+        self, views: dict[Value, View], homes: dict[Value, View], operations: Sequence[Operation] = ()
+    ) -> None:
+        self._views, self._homes = views, homes
         self._padders: dict[Value, Convolution | Pad] = {}
         self._frames: dict[View, tuple[Operation, View]] = {}
-        for operation in reversed(graph.operations):
+        for operation in reversed(operations):
             self._note_wishes(operation)
 
     def _note_wishes(self, operation: Operation) -> None:

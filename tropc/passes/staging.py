@@ -12,8 +12,8 @@ from tropc.ir.operations import PadMode, Pads
 from tropc.ir.program import Assignment, Kernel
 from tropc.ir.view import Storage, View
 
-# Cycles to move one vector, by the bytes that the copy writes: first-level cache, second-level, beyond.
-_COPY_CYCLES = ((16 << 10, 1.5), (384 << 10, 3.0), (math.inf, 7.0))
+# Cycles to move one vector, by the bytes that the copy writes: each level of cache, then memory.
+_COPY_CYCLES = ((16 << 10, 1.5), (256 << 10, 3.0), (4 << 20, 8.0), (math.inf, 16.0))
 _CALL_CYCLES = 10
 
 
@@ -90,7 +90,7 @@ class Stager:
                 _assignment_cycles(part, self.unit) for part in kernel.parts if isinstance(part, Assignment)
             )
             for kernel in self.kernels
-            if kernel.buffers[0].storage is not Storage.CONSTANT
+            if kernel.parts[0].views[0].buffer.storage is not Storage.CONSTANT
         )
 
     def dense(self, source: View, order: Sequence[int] | None = None) -> View:

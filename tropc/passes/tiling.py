@@ -9,9 +9,11 @@ stored in part. A nest therefore becomes at most four regions, and none tests an
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import Shape
 from tropc.ir.program import Nest
 from tropc.ir.view import View
 
@@ -21,111 +23,130 @@ MAX_CAREFUL_ROWS = 4
 LATENCY = 4  # cycles between dependent operations, on the slower cores
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
+Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis
+
 
 @dataclass(frozen=True)
-class Tile:
+class _Problem:
+    """All that the choice of a tile depends on."""
+
+    unit: VectorUnit
+    extents: Shape
+    x_varies: tuple[bool, ...]
+    w_varies: tuple[bool, ...]
+    steps: int
+    slots_per_step: int
+    stages: int
+    epilogue_calls: int
+    careful: bool
+
+    @classmethod
+    def of(cls, nest: Nest, unit: VectorUnit) -> "_Problem":
+        axes = range(nest.parallel_axes)
+        return cls(
+            unit,
+            extents=nest.shape[: nest.parallel_axes],
+            x_varies=tuple(map(nest.x.varies, axes)),
+            w_varies=tuple(map(nest.w.varies, axes)),
+            steps=math.prod(nest.channels + nest.taps),
+            slots_per_step=1 if nest.arithmetic.combine == "multiply" else 2,
+            stages=2 if nest.has_two_stages else 1,
+            epilogue_calls=len(calls(nest.epilogue)),
+            careful=nest.careful,
+        )
+
+    def fits(self, rows: int, vectors: int) -> bool:
+        operands = vectors if rows > 1 else 1
+        return rows * vectors * self.stages + operands + 2 <= self.unit.registers
+
+    def tile_cycles(self, axis: int | None, rows: int, vectors: int) -> float:
+        """On a core with two arithmetic pipes and two load ports."""
+
+        def loads_and_broadcasts(varies: tuple[bool, ...]) -> tuple[int, int]:
+            distinct_rows = rows if axis is not None and varies[axis] else 1
+            return (distinct_rows * vectors, 0) if varies[-1] else (0, distinct_rows)
+
+        (x_loads, x_broadcasts), (w_loads, w_broadcasts) = map(
+            loads_and_broadcasts, (self.x_varies, self.w_varies)
+        )
+        cells, broadcasts = rows * vectors, x_broadcasts + w_broadcasts
+        # Windows slide by single elements, so wide loads of x straddle cache lines.
+        loads = x_loads * (1 + self.unit.bytes / 64) + w_loads + broadcasts
+        slots = cells * self.slots_per_step + broadcasts * self.unit.broadcast_takes_slot
+        step = max(slots / 2, loads / 2, LATENCY) + loads / 16
+        return step * self.steps + cells * (2 + self.epilogue_calls / 2) + TILE_OVERHEAD
+
+
+@dataclass(frozen=True)
+class _Column:
+    """Tiles of one width, through all the other parallel axes."""
+
+    cycles: float
     row_axis: int | None
-    rows: int
-    width: int
+    heights: Shares
 
 
 def vector_count(elements: int, unit: VectorUnit) -> int:
     return math.ceil(elements / unit.lanes)
 
 
-def _loads(view: View, nest: Nest, tile: Tile, unit: VectorUnit) -> tuple[int, int]:
-    """Vector loads and broadcasts of one operand, for one step of the reduction."""
-    rows = tile.rows if tile.row_axis is not None and view.varies(tile.row_axis) else 1
-    return (rows * vector_count(tile.width, unit), 0) if view.varies(nest.vector_axis) else (0, rows)
-
-
-def _fits(nest: Nest, tile: Tile, unit: VectorUnit) -> bool:
-    vectors = vector_count(tile.width, unit)
-    accumulators = tile.rows * vectors * (2 if nest.has_two_stages else 1)
-    operands = vectors if tile.rows > 1 else 1
-    return accumulators + operands + 2 <= unit.registers
-
-
-def _tile_cycles(nest: Nest, tile: Tile, unit: VectorUnit) -> float:
-    """A core with two arithmetic pipes and two load ports."""
-    cells = tile.rows * vector_count(tile.width, unit)
-    (x_vectors, x_broadcasts), (w_vectors, w_broadcasts) = (
-        _loads(v, nest, tile, unit) for v in (nest.x, nest.w)
-    )
-    broadcasts = x_broadcasts + w_broadcasts
-    # Windows slide by single elements, so wide loads of x straddle cache lines.
-    loads = x_vectors * (1 + unit.bytes / 64) + w_vectors + broadcasts
-    slots = (
-        cells * (1 if nest.arithmetic.combine == "multiply" else 2) + broadcasts * unit.broadcast_takes_slot
-    )
-    step = max(slots / 2, loads / 2, LATENCY) + loads / 16
-    finish = cells * (2 + len(calls(nest.epilogue)) / 2)
-    return step * math.prod(nest.channels + nest.taps) + finish + TILE_OVERHEAD
-
-
-def _share_rows(extent: int, most: int) -> list[tuple[int, int]]:
-    """(count, height) of the tiles that cover `extent`."""
+def _share_rows(extent: int, most: int) -> Shares:
     count = math.ceil(extent / most)
     height, taller = divmod(extent, count)
-    return [(n, rows) for n, rows in ((taller, height + 1), (count - taller, height)) if n]
+    return tuple((n, rows) for n, rows in ((taller, height + 1), (count - taller, height)) if n)
 
 
-def _share_columns(extent: int, width: int) -> list[tuple[int, int]]:
-    return [(n, columns) for n, columns in ((extent // width, width), (1, extent % width)) if n and columns]
+def _share_columns(extent: int, width: int) -> Shares:
+    return tuple((n, size) for n, size in ((extent // width, width), (1, extent % width)) if n and size)
 
 
-def _row_choices(nest: Nest, width: int, unit: VectorUnit) -> Iterator[list[tuple[int, Tile]]]:
-    yield [(1, Tile(None, 1, width))]
-    for axis in reversed(range(nest.vector_axis)):
-        extent = nest.shape[axis]
-        for most in range(2, min(extent, MAX_CAREFUL_ROWS if nest.careful else MAX_ROWS) + 1):
-            if _fits(nest, Tile(axis, most, width), unit) and not (nest.careful and extent % most):
-                yield [(count, Tile(axis, rows, width)) for count, rows in _share_rows(extent, most)]
+def _columns(problem: _Problem, vectors: int) -> Iterator[_Column]:
+    *outer, _ = problem.extents
+    yield _Column(math.prod(outer) * problem.tile_cycles(None, 1, vectors), None, ())
+    for axis, extent in reversed(list(enumerate(outer))):
+        for most in range(2, min(extent, MAX_CAREFUL_ROWS if problem.careful else MAX_ROWS) + 1):
+            # The careful kernel rarely runs, so it is kept small: one height, one vector.
+            if problem.fits(most, vectors) and not (problem.careful and extent % most):
+                heights = _share_rows(extent, most)
+                cycles = sum(count * problem.tile_cycles(axis, rows, vectors) for count, rows in heights)
+                yield _Column(cycles * math.prod(outer) / extent, axis, heights)
 
 
-def _column_cycles(nest: Nest, tiles: list[tuple[int, Tile]], unit: VectorUnit) -> float:
-    """The cycles for one column of tiles, through all the other parallel axes."""
-    rows_covered = sum(count * tile.rows for count, tile in tiles)
-    passes = math.prod(nest.shape[: nest.vector_axis]) / rows_covered
-    return passes * sum(count * _tile_cycles(nest, tile, unit) for count, tile in tiles)
+@lru_cache(4096)
+def _best_column(problem: _Problem, width: int) -> _Column:
+    return min(_columns(problem, vector_count(width, problem.unit)), key=lambda column: column.cycles)
 
 
-def _best_rows(nest: Nest, width: int, unit: VectorUnit) -> list[tuple[int, Tile]]:
-    return min(_row_choices(nest, width, unit), key=lambda tiles: _column_cycles(nest, tiles, unit))
+def _cycles(problem: _Problem, width: int) -> float:
+    shares = _share_columns(problem.extents[-1], width)
+    return sum(count * _best_column(problem, size).cycles for count, size in shares)
 
 
-def _cycles_at(nest: Nest, width: int, unit: VectorUnit) -> float:
-    return sum(
-        count * _column_cycles(nest, _best_rows(nest, columns, unit), unit)
-        for count, columns in _share_columns(nest.shape[nest.vector_axis], width)
-    )
-
-
-def best_width(nest: Nest, unit: VectorUnit) -> int:
-    """The tile width in elements, a whole number of vectors."""
-    most = 1 if nest.careful else min(MAX_VECTORS, vector_count(nest.shape[nest.vector_axis], unit))
-    widths = [vectors * unit.lanes for vectors in range(1, most + 1)]
-    fitting = [width for width in widths if _fits(nest, Tile(None, 1, width), unit)]
-    return min(fitting, key=lambda width: _cycles_at(nest, width, unit))
+@lru_cache(4096)
+def _best_width(problem: _Problem) -> int:
+    most = 1 if problem.careful else min(MAX_VECTORS, vector_count(problem.extents[-1], problem.unit))
+    widths = [vectors * problem.unit.lanes for vectors in range(1, most + 1) if problem.fits(1, vectors)]
+    return min(widths, key=partial(_cycles, problem))
 
 
 def nest_cycles(nest: Nest, unit: VectorUnit) -> float:
-    return _cycles_at(nest, best_width(nest, unit), unit)
+    problem = _Problem.of(nest, unit)
+    return _cycles(problem, _best_width(problem))
 
 
-def _cut(nest: Nest, axis: int, shares: list[tuple[int, int]]) -> Iterator[Nest]:
+def _cut(nest: Nest, axis: int, shares: Shares) -> Iterator[Nest]:
     """For each (count, size), the next stretch of `axis`, as those two axes."""
     start = 0
     for count, size in shares:
-        yield nest.with_views([v.narrow(axis, start, count * size) for v in nest.views]).rewrite(
-            lambda view, size=size: view.split(axis, size)  # type: ignore[misc]
-        )
+        stretch = nest.rewrite(partial(View.narrow, axis=axis, start=start, count=count * size))
+        yield stretch.rewrite(partial(View.split, axis=axis, inner=size))
         start += count * size
 
 
-def cut_columns(nest: Nest, width: int) -> list[Nest]:
-    """Split the vector axis into (column, element): the full columns, then what remains."""
-    return list(_cut(nest, nest.vector_axis, _share_columns(nest.shape[nest.vector_axis], width)))
+def cut_columns(nest: Nest, unit: VectorUnit) -> Iterator[Nest]:
+    """Split the vector axis into (column, element), a tile wide: the full columns, then what remains."""
+    width = _best_width(_Problem.of(nest, unit))
+    return _cut(nest, nest.vector_axis, _share_columns(nest.shape[nest.vector_axis], width))
 
 
 def _order_loops(nest: Nest, rows: int) -> Nest:
@@ -138,11 +159,10 @@ def _order_loops(nest: Nest, rows: int) -> Nest:
 
 def tile_regions(nest: Nest, unit: VectorUnit) -> Iterator[Nest]:
     """Nests whose last two parallel axes are one tile's rows and width, and whose others are loops."""
-    for column in cut_columns(nest, best_width(nest, unit)):
-        tiles = _best_rows(nest, column.shape[column.vector_axis], unit)
-        axis = tiles[0][1].row_axis
-        if axis is None:
-            yield _order_loops(column.rewrite(lambda view: view.repeat(0, 1)), 0)
+    for columns in cut_columns(nest, unit):
+        best = _best_column(_Problem.of(nest, unit), columns.shape[columns.vector_axis])
+        if best.row_axis is None:
+            yield _order_loops(columns.rewrite(lambda view: view.repeat(0, 1)), 0)
         else:
-            for region in _cut(column, axis, [(count, tile.rows) for count, tile in tiles]):
-                yield _order_loops(region, axis + 1)
+            for region in _cut(columns, best.row_axis, best.heights):
+                yield _order_loops(region, best.row_axis + 1)

@@ -1,0 +1,130 @@
+"""Compute a large contraction slice by slice.
+
+Before:  copy all of x into a staging buffer;  compute all of y
+After:   for each slice: copy what it reads into the same small buffer;  compute that slice of y
+
+The copies then stay in cache, and the arena shrinks. Slices are cut along the batch, the groups and the
+first spatial axis, or along a product's rows. Equal slices share their kernels.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import Contraction, Convolution, Value
+from tropc.ir.view import View
+from tropc.passes.layouts import Layout, best_layout, output_orders
+from tropc.passes.placement import Placement
+
+# Input and output bytes per slice: with its copies, a slice should fit a second-level cache.
+SLICE_BYTES = 192 << 10
+# Each slice adds a few calls to the entry point.
+MAX_SLICES = 128
+# Along a possible vector axis, slices are a multiple of this long.
+_VECTOR_GRAIN = 32
+
+Box = dict[int, range]  # the part of each sliced axis; the others are whole
+
+
+def _sliceable_axes(op: Contraction, x: View) -> Iterator[tuple[int, int]]:
+    """Output axes, slowest first, each with the multiple that its slices must be."""
+    if not isinstance(op, Convolution):
+        *leading, rows, _ = range(len(op.output.shape))
+        yield from ((axis, 1) for axis in leading)
+        yield rows, _VECTOR_GRAIN
+        return
+    yield 0, 1
+    if x.order[-1] != 1:
+        yield 1, op.output.shape[1] // op.groups
+    # A window that lies wholly in the padding could leave a slice with no input.
+    if max(op.pads[0]) <= (op.w.shape[2] - 1) * op.dilations[0]:
+        yield 2, _VECTOR_GRAIN if len(op.strides) == 1 else 1
+
+
+def _boxes(op: Contraction, x: View) -> list[Box]:
+    # Every slice reads all the weights that it shares with others, which must not come to dominate.
+    shared_bytes = op.w.nbytes // (op.groups if isinstance(op, Convolution) else 1)
+    wanted = min(MAX_SLICES, (op.x.nbytes + op.output.nbytes) // max(SLICE_BYTES, 2 * shared_bytes))
+    cuts = {}
+    for axis, grain in _sliceable_axes(op, x):
+        extent = op.output.shape[axis]
+        size = math.ceil(extent / max(1, wanted) / grain) * grain
+        if size < extent:
+            cuts[axis] = [range(start, min(start + size, extent)) for start in range(0, extent, size)]
+            wanted //= len(cuts[axis])
+    return [dict(zip(cuts, parts, strict=True)) for parts in itertools.product(*cuts.values())]
+
+
+def _broadcast_box(box: Box, value: Value, rank: int) -> Box:
+    """The box for an operand that broadcasts against the output."""
+    shifted = {axis - rank + len(value.shape): part for axis, part in box.items()}
+    return {axis: part for axis, part in shifted.items() if axis >= 0 and value.shape[axis] > 1}
+
+
+def _slice_convolution(op: Convolution, box: Box, cut: Callable[[Value, Box], Value]) -> Convolution:
+    outputs = box.get(1, range(op.output.shape[1]))
+    per_group = op.output.shape[1] // op.groups
+    groups = range(outputs.start // per_group, outputs.stop // per_group)
+    x_box = box | {1: range(groups.start * op.channels, groups.stop * op.channels)}
+    pads = op.pads
+    if rows := box.get(2):
+        start = rows.start * op.strides[0] - pads[0][0]
+        stop = rows[-1] * op.strides[0] - pads[0][0] + (op.w.shape[2] - 1) * op.dilations[0] + 1
+        x_box[2] = range(max(0, start), min(stop, op.x.shape[2]))
+        pads = ((x_box[2].start - start, stop - x_box[2].stop), *pads[1:])
+    scale = cut(op.scale, {0: outputs}) if op.scale else None
+    return replace(
+        op, x=cut(op.x, x_box), w=cut(op.w, {0: outputs}), scale=scale, groups=len(groups), pads=pads
+    )
+
+
+def _narrow(view: View, box: Box) -> View:
+    for axis, part in box.items():
+        view = view.narrow(axis, part.start, len(part))
+    return view
+
+
+def _slice_layout(op: Contraction, box: Box, placement: Placement, result: View, unit: VectorUnit) -> Layout:
+    views: dict[Value, View] = {}
+
+    def cut(value: Value, box: Box) -> Value:
+        view = _narrow(placement[value], box)
+        where = tuple(slice(box[a].start, box[a].stop) if a in box else slice(None) for a in range(view.rank))
+        part = replace(value, shape=view.shape, data=None if value.data is None else value.data[where])
+        views[part] = view
+        return part
+
+    rank, target = len(op.output.shape), _narrow(result, box)
+    if isinstance(op, Convolution):
+        op = _slice_convolution(op, box, cut)
+    else:
+        leading = {axis: part for axis, part in box.items() if axis < rank - 2}
+        op = replace(
+            op, x=cut(op.x, _broadcast_box(box, op.x, rank)), w=cut(op.w, _broadcast_box(leading, op.w, rank))
+        )
+    extras = tuple(cut(value, _broadcast_box(box, value, rank)) for value in op.extras)
+    op = replace(op, extras=extras, output=replace(op.output, shape=target.shape))
+    return best_layout(op, Placement(views, homes={op.output: target}), unit)
+
+
+def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> tuple[Sequence[Layout], View]:
+    """The layouts to run in turn, one if slicing gains nothing, and where they leave the result."""
+    whole, boxes = best_layout(op, placement, unit), _boxes(op, placement[op.x])
+    if len(boxes) == 1:
+        return [whole], whole.result
+
+    @cache
+    def layout(index: int, result: View) -> Layout:
+        return _slice_layout(op, boxes[index], placement, result, unit)
+
+    def cycles(result: View) -> float:
+        typical = layout((len(boxes) - 1) // 2, result)
+        return typical.cycles * result.size / typical.result.size
+
+    result = min((placement.destination(op.output, order) for order in output_orders(op)), key=cycles)
+    if whole.cycles <= cycles(result):
+        return [whole], whole.result
+    return [layout(index, result) for index in range(len(boxes))], result
