@@ -47,7 +47,7 @@ def _layers(graph: Graph, program: Program, symbols: Symbols, target: Target) ->
 def _require_clean(audit: Audit, multiplying: list[str], layers: list[dict[str, Any]]) -> None:
     if failed := audit.failures(multiplying, layers):
         raise CheckFailedError(
-            "the audit found machine code that may multiply, so no bundle was written. This is a fault in tropc:\n"
+            "the audit found code that may multiply, so no bundle was written. This is a fault in tropc:\n"
             + "\n".join(f"  {audit.explain(name)}" for name in failed)
         )
 

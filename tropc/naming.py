@@ -7,13 +7,10 @@ from tropc.errors import TropcError
 
 _MAX_LENGTH = 64
 # The bundle's folder goes on an app's include and library paths, where these would hide the system's files.
-_SYSTEM_NAMES = frozenset(
-    """
-    alloca assert c complex cpuid ctype dirent dl dlfcn elf endian errno error fcntl features fenv float gcc
-    inttypes jni limits link locale m malloc math memory poll pthread regex rt sched search setjmp signal
-    stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib string strings syscall threads time unistd
-    wchar wctype z
-    """.split()
+_SYSTEM_NAMES = re.compile(
+    "alloca|assert|c|complex|cpuid|ctype|dirent|dl|dlfcn|elf|endian|errno|error|fcntl|features|fenv|float|"
+    "gcc|inttypes|jni|limits|link|locale|m|malloc|math|memory|poll|pthread|regex|rt|sched|search|setjmp|"
+    "signal|std(align|arg|atomic|bool|def|int|io|lib)|strings?|syscall|threads|time|unistd|wchar|wctype|z"
 )
 
 
@@ -22,7 +19,7 @@ def _usable(text: str) -> str:
     name = re.sub(r"\W+", "_", letters).strip("_")[:_MAX_LENGTH]
     return (
         name
-        if name[:1].isalpha() and name not in _SYSTEM_NAMES
+        if name[:1].isalpha() and not _SYSTEM_NAMES.fullmatch(name)
         else f"model_{name}".rstrip("_")[:_MAX_LENGTH]
     )
 

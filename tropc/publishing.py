@@ -9,23 +9,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tropc.errors import TropcError
-from tropc.runtime.manifest import FILE_NAME, digest, read_manifest
+from tropc.runtime.manifest import FILE_NAME, digest, read_manifest_fields
 
-# People adapt these two. Once changed, they are theirs.
-_EDITABLE = ("example.c", "CMakeLists.txt")
+_LIBRARY_SUFFIXES = (".so", ".a")
 
 
 def _own_files(folder: Path) -> set[str]:
-    """The files in `folder` that an earlier compile wrote, and that may be replaced."""
+    """The files in `folder` that an earlier compile wrote. A text file that was edited is its editor's."""
     try:
-        written = read_manifest(folder).files
-    except TropcError:
+        written = dict(read_manifest_fields(folder)["files"])
+    except (TropcError, KeyError, TypeError, ValueError):
         return set()
-    present = {name for name in written if (folder / name).is_file() and Path(name).name == name}
-    edited = {
-        name for name in present & {*_EDITABLE} if digest((folder / name).read_bytes()) != written[name]
+    return {FILE_NAME} | {
+        path.name
+        for path in folder.iterdir()
+        if path.name in written and path.is_file()
+        if path.suffix in _LIBRARY_SUFFIXES or digest(path.read_bytes()) == written[path.name]
     }
-    return present - edited | {FILE_NAME}
 
 
 def check_destination(folder: Path, names: Collection[str]) -> None:

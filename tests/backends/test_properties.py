@@ -1,21 +1,31 @@
 """Compiled code against the NumPy formulas, on random layers and on non-finite values."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx.inliner import inline_local_functions
+from onnx.reference import ReferenceEvaluator
 
-from tests.models import random_conv, random_matmul, side_by_side, sprinkle
+from tests.random_graphs import random_graph
+from tests.random_layers import random_conv, random_matmul, side_by_side, sprinkle
+from tropc.frontend.operators import attach_functions
+from tropc.passes import slicing
+from tropc.passes.layouts.choice import layouts
 from tropc.runtime import host, load
 
-SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "3")))
 CASES_PER_MODEL = 8
 BUILDS = {
     "native": {},
     "arm": {"target": "arm"},
+    "zen5": {"target": "x86", "cpu": "znver5"},
+    "avx512": {"target": "x86", "cpu": "skylake-avx512"},
     "avx2": {"target": "x86", "cpu": "haswell"},
     "sse2": {"target": "x86", "cpu": "core2"},
 }
+NEEDS = {"zen5": "avx512", "avx512": "avx512", "avx2": "avx2"}
 # What to put into the run-time operands, and into what share of their elements.
 SPOILERS = [
     (None, 0),
@@ -49,12 +59,45 @@ def check_cases(bundle, cases, random):
                 np.testing.assert_allclose(got, want, rtol=1e-5, atol=2e-5, err_msg=message)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.fixture(params=SEEDS)
+def random(request):
+    return np.random.default_rng(list(request.node.name.encode()))
+
+
+@pytest.fixture(params=BUILDS)
+def options(request):
+    needed = NEEDS.get(request.param)
+    if needed and not host.runs("x86_64", needed):
+        pytest.skip(f"neither this machine nor the emulator runs {needed}")
+    return BUILDS[request.param]
+
+
+@pytest.fixture(params=["cheapest", "arbitrary"])
+def any_plan(request, random, monkeypatch):
+    """Small layers are never sliced and favour few layouts, so half the runs choose both by chance."""
+
+    def arbitrary_layout(op, placement, unit, like=None):
+        candidates = list(layouts(op, placement, unit, like and like.panel_width))
+        return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
+
+    if request.param == "arbitrary":
+        monkeypatch.setattr(slicing, "best_layout", arbitrary_layout)
+        monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
+
+
 @pytest.mark.parametrize("draw", [random_conv, random_matmul])
-@pytest.mark.parametrize("variant", BUILDS)
-def test_random_layers_match_the_formula(build, variant, draw, seed):
-    if variant == "avx2" and not host.runs("x86_64", "avx2"):
-        pytest.skip("neither this machine nor the emulator runs AVX2")
-    random = np.random.default_rng([seed, list(BUILDS).index(variant)])
+def test_random_layers_match_the_formula(build, options, any_plan, draw, random):
     cases = [draw(random) for _ in range(CASES_PER_MODEL)]
-    check_cases(build(side_by_side(cases), **BUILDS[variant]), cases, random)
+    check_cases(build(side_by_side(cases), **options), cases, random)
+
+
+def test_random_graphs_match_onnx(build, options, any_plan, random):
+    model, x = random_graph(random)
+    network = load(build(model, **options))
+    reference = ReferenceEvaluator(inline_local_functions(attach_functions(model)))
+    # The second call finds the arena as the first left it, here full of NaN.
+    network(np.full_like(x, np.nan))
+    values = reference.run(None, {"x": x}, intermediate=True)
+    largest = max(np.abs(values[node.output[0]]).max() for node in model.graph.node)
+    for got, output in zip(network.run([x]), model.graph.output, strict=True):
+        np.testing.assert_allclose(got, values[output.name], atol=5e-6 * largest, rtol=0, strict=True)

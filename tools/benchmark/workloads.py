@@ -249,6 +249,23 @@ STANDARD = (
     ),
 )
 
+MEMORY_BOUND = (
+    Workload("3>4 480x640 k3", (1, 3, 480, 640), (TropicalConv("max", "sum", 4, (3, 3), padding=1),)),
+    Workload("3>5 448x448 k3 s2", (1, 3, 448, 448), (TropicalConv("max", "sum", 5, (3, 3), 2, 1),)),
+    Workload("17>17 41x39x37 k3 s3", (1, 17, 41, 39, 37), (TropicalConv("max", "sum", 17, (3, 3, 3), 3),)),
+    Workload("1>1 1080x1920 k3", (1, 1, 1080, 1920), (TropicalConv("max", "max", 1, (3, 3), padding=1),)),
+    Workload(
+        "depthwise 96 112x112 k3", (1, 96, 112, 112), (TropicalConv("max", "max", 96, (3, 3), 1, 1, 1, 96),)
+    ),
+    Workload(
+        "depthwise 97 225x223 k3 s2",
+        (1, 97, 225, 223),
+        (TropicalConv("max", "max", 97, (3, 3), 2, 1, 1, 97),),
+    ),
+    Workload("product 4096x1000x3", (4096, 1000), (MaxPlusProduct(3),)),
+    Workload("product 4000x4000x1", (4000, 4000), (MaxPlusProduct(1),)),
+)
+
 
 def irregular(seed: int, count: int) -> tuple[Workload, ...]:
     """Random single layers of awkward shapes. Any six in a row cover every kind and every rank."""

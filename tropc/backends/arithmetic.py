@@ -5,6 +5,7 @@ Nodes are constructed directly, because TVM's operators fold `x * 0` to 0, which
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from tvm import tirx
 
@@ -14,6 +15,9 @@ from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_FUNCTION, Reducer
 
 Binary = Callable[[Expr, Expr], Expr]
+
+# The share of comparisons that best balances the pipes, measured on Zen 5.
+_INTEGER_SHARE = 0.6
 
 
 def _intrinsic(name: str) -> Callable[..., Expr]:
@@ -25,11 +29,8 @@ def _is_number(operand: Expr) -> bool:
     return isinstance(scalar, tirx.FloatImm) and not math.isnan(scalar.value)
 
 
-# x86's instructions: the second operand wins if either is NaN.
-_SECOND_ON_NAN: dict[str, Binary] = {
-    "maximum": lambda a, b: tirx.Select(tirx.GT(a, b), a, b),
-    "minimum": lambda a, b: tirx.Select(tirx.LT(a, b), a, b),
-}
+# TVM lowers these to `a > b ? a : b`, which is x86's instruction: the second operand wins if either is NaN.
+_SECOND_ON_NAN: dict[str, Binary] = {"maximum": tirx.Max, "minimum": tirx.Min}
 
 
 def _extremum(name: str, unit: VectorUnit) -> Binary:
@@ -63,6 +64,22 @@ def reduction(reducer: Reducer, unit: VectorUnit, *, may_meet_nan: bool) -> Bina
     if reducer == "sum" or may_meet_nan or unit.propagates_nan:
         return exact_functions(unit)[name]
     return _SECOND_ON_NAN[name]
+
+
+def extreme_of(values: Sequence[Expr], reducer: Reducer, unit: VectorUnit) -> Expr:
+    """The min or max of floats that are not NaN, sharing the work between float and integer pipes.
+
+    Among the bit patterns, the signed maximum is the largest float if any is positive, and the unsigned
+    minimum is if none is. So it is the larger of those two. For the smallest float, all of that is mirrored.
+    """
+    step = reduction(reducer, unit, may_meet_nan=False)
+    as_integers = int(len(values) * _INTEGER_SHARE) + 1
+    signed, unsigned = (tirx.Max, tirx.Min) if reducer == "max" else (tirx.Min, tirx.Max)
+    candidates = [
+        tirx.reinterpret("float32", reduce(pick, [tirx.reinterpret(dtype, v) for v in values[:as_integers]]))
+        for pick, dtype in ((signed, "int32"), (unsigned, "uint32"))
+    ]
+    return reduce(step, [*candidates, *values[as_integers:]])
 
 
 def compute(expression: Expression, operands: Sequence[Expr], lanes: int, unit: VectorUnit) -> Expr:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tropc.backends.arithmetic import exact_functions, reduction
+from tropc.backends.arithmetic import exact_functions, extreme_of, reduction
 from tropc.backends.tir import Expr, position
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_IDENTITY, Reducer
@@ -29,13 +29,16 @@ def define(nest: Nest, unit: VectorUnit) -> Any:
     memory = [te.placeholder((view.end,), "float32", f"operand{i}") for i, view in enumerate(operands)]
     shape = nest.shape[: nest.parallel_axes]
 
-    def read(view: View, indices: Sequence[Expr]) -> Expr:
+    def read(view: View, indices: Sequence[Expr], offset: int = 0) -> Expr:
         # By identity: x and w can be equal views of one buffer that start at different places.
         return next(m for m, v in zip(memory, operands, strict=True) if v is view)[
-            position(indices, view.strides)
+            position(indices, view.strides) + offset
         ]
 
     def term(indices: Sequence[Expr]) -> Expr:
+        if len(nest.bunch) > 1:
+            sums = [tirx.Add(read(nest.x, indices, x), read(nest.w, indices, w)) for x, w in nest.bunch]
+            return extreme_of(sums, arithmetic.window, unit)
         weight, skipped = read(nest.w, indices), _identity(arithmetic.window)
         value = exact_functions(unit)[arithmetic.combine](read(nest.x, indices), weight)
         if nest.careful and arithmetic.masks:

@@ -19,7 +19,7 @@ _MERGE_SCRIPT = "SECTIONS { /DISCARD/ : { *(.text.tvm.fp16.conv) } }"
 
 
 def zig(*arguments: str, folder: Path) -> None:
-    """Run in `folder`, with the cache there too: nothing is left behind, and a read-only home is no obstacle."""
+    """Run in `folder`, with the cache there too, so that nothing is written to the home directory."""
     cache = str(folder.resolve() / "zig-cache")
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
     command = [str(files("ziglang") / "zig"), *arguments]

@@ -15,13 +15,10 @@ from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.machine import VectorUnit
 from tropc.ir.program import Assignment, Special
 from tropc.ir.view import Buffer, View
+from tropc.passes.staging import floor_power_of_two, move_width
 
 _UNROLL = 4
 _SHORT_STRIDE = 4
-
-
-def _floor_power_of_two(n: int) -> int:
-    return 1 << (n.bit_length() - 1)
 
 
 def _cover(extent: int, step: int, unroll: int, body: Callable[[Expr], Stmt]) -> Stmt:
@@ -50,7 +47,7 @@ def _load_row(memory: TirBuffer, start: Expr, stride: int, width: int) -> Expr:
 def _load_transposed(
     block: Block, memory: TirBuffer, start: Expr, stride: int, rows: int, width: int
 ) -> list[Expr]:
-    """Each round sends even lanes to the first half and odd lanes to the second; log2(rows) rounds transpose."""
+    """Each round moves even lanes to the first half and odd ones to the second; log2(rows) do it all."""
     columns = [tir.load(memory, start + column * stride, rows) for column in range(width)]
     joined = width // rows
     vectors = [
@@ -110,13 +107,13 @@ def assignment_loops(
     """If `report` is a pointer, the `Special` values that were read are stored there."""
     assignment = assignment.simplified()
     first = assignment.views[0]
-    width = _floor_power_of_two(min(unit.lanes, first.shape[-1])) if first.strides[-1] == 1 else 1
+    width = move_width(first, unit)
     row_axis = _transposed_axis(assignment.sources, width)
     if row_axis is None:
         rows, views = 1, [view.repeat(first.rank - 1, 1) for view in assignment.views]
     else:
         order = [*(axis for axis in range(first.rank - 1) if axis != row_axis), row_axis, first.rank - 1]
-        rows = _floor_power_of_two(min(width, first.shape[row_axis]))
+        rows = floor_power_of_two(min(width, first.shape[row_axis]))
         views = [view.permute(order) for view in assignment.views]
     assignment = assignment.with_views(views)
 

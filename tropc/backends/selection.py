@@ -3,7 +3,7 @@
 import difflib
 from dataclasses import replace
 
-from tropc.backends.targets import AVX2, AVX512, SSE2, TARGETS, Target
+from tropc.backends.targets import AVX2, AVX512, SSE2, TARGETS, TUNED, Target
 from tropc.errors import TropcError
 from tropc.runtime import host
 
@@ -20,6 +20,7 @@ def native_target() -> Target | None:
     for target in TARGETS.values():
         for instruction_set in target.instruction_sets:
             if host.runs(target.architecture, instruction_set.name):
+                instruction_set = TUNED.get((host.cpu_name(), instruction_set), instruction_set)
                 return replace(
                     target, name=NATIVE, description="this machine", instruction_sets=(instruction_set,)
                 )
@@ -42,6 +43,7 @@ def _for_cpu(target: Target, cpu: str) -> Target:
     features = set(codegen.llvm_get_cpu_features(described))
     for instruction_set, needed in _X86_LEVELS.items():
         if needed <= features:
+            instruction_set = TUNED.get((cpu, instruction_set), instruction_set)
             return replace(target, cpu=cpu, instruction_sets=(instruction_set,))
     raise TropcError(f"--cpu: {cpu} is not a 64-bit CPU. Name a newer one, or leave --cpu out.")
 

@@ -1,4 +1,4 @@
-"""Name the kernels of a program. Kernels that differ only in where their pointers point share one function."""
+"""Name the kernels of a program. Those that differ only in where their pointers point share a function."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from tropc.ir.view import Buffer, Storage, View
 
 
 def _on_parameters(kernel: Kernel) -> Kernel:
-    """The kernel as its function sees it: numbered buffers, and offsets from the pointers that it is given."""
+    """The kernel as its function sees it: numbered buffers, and offsets from its pointers."""
     origins = kernel.buffers
     parameters = {buffer: Buffer(index, Storage.ARENA, buffer.dtype) for index, buffer in enumerate(origins)}
 

@@ -1,6 +1,6 @@
 """The targets, as data. Adding one adds a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tropc.ir.machine import VectorUnit
 
@@ -36,17 +36,21 @@ class Target:
 AVX512 = InstructionSet(
     "avx512", VectorUnit(64, 32, propagates_nan=False, broadcast_takes_slot=False), "x86-64-v4"
 )
+AVX512_ZEN5 = replace(AVX512, unit=replace(AVX512.unit, spare_integer_pipes=True))
 AVX2 = InstructionSet(
     "avx2", VectorUnit(32, 16, propagates_nan=False, broadcast_takes_slot=False), "x86-64-v3"
 )
 SSE2 = InstructionSet("sse2", VectorUnit(16, 16, propagates_nan=False, broadcast_takes_slot=True), "x86-64")
 NEON = InstructionSet(
     "neon",
-    VectorUnit(16, 32, propagates_nan=True, broadcast_takes_slot=True),
+    VectorUnit(16, 32, propagates_nan=True, broadcast_takes_slot=True, hoists_sums=True),
     "generic",
     # A CPU's name tunes the code, but must not let in instructions that ARMv8.0 lacks.
     ("+neon", "-sve", "-sve2", "-sme", "-mops", "-cssc", "-cpa", "-rcpc3", "-fullfp16", "-sha3", "-dotprod"),
 )
+
+# CPUs that get other schedules than the rest of their family.
+TUNED = {("znver5", AVX512): AVX512_ZEN5}
 
 TARGETS = {
     target.name: target

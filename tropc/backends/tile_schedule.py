@@ -39,7 +39,7 @@ def _unrolled_taps(tile: Nest) -> int:
     """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
     if tile.careful:
         return 0
-    cells = math.prod(tile.shape[:2])
+    cells = math.prod(tile.shape[:2]) * len(tile.bunch)
     most = len(tile.taps) if tile.has_two_stages or not tile.channels else min(1, len(tile.taps))
     return max(
         n for n in range(most + 1) if cells * math.prod(tile.taps[len(tile.taps) - n :]) <= _UNROLLED_PAIRS
@@ -76,7 +76,7 @@ def _one_tile(region: Nest, unit: VectorUnit) -> Nest:
     """The region's first tile, as [rows, vectors, lanes], its width rounded up to whole vectors."""
     axis = region.vector_axis
     width = vector_count(region.shape[axis], unit) * unit.lanes
-    return region.rewrite(
+    tile = region.rewrite(
         lambda view: (
             replace(view, offset=0)
             .with_axes(
@@ -85,6 +85,7 @@ def _one_tile(region: Nest, unit: VectorUnit) -> Nest:
             .split(1, unit.lanes)
         )
     )
+    return replace(tile, w=tile.w.with_axes(2, 3, [unit.lanes], [1])) if tile.w_is_splat else tile
 
 
 def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:

@@ -10,8 +10,6 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from tropc.runtime.manifest import Tensor
-
 Report = dict[str, Any]
 Lines = Iterator[RenderableType]
 
@@ -88,6 +86,8 @@ def _layer_table(layers: list[Report], most: int) -> Table:
 
 
 def _overview(report: Report, most_rows: int) -> Lines:
+    from tropc.runtime.manifest import Tensor  # brings NumPy, which `--help` can do without
+
     inputs, outputs = (
         ", ".join(f"{port['name']} {Tensor(**port).describe_shape()}" for port in report[side])
         for side in ("inputs", "outputs")

@@ -52,9 +52,7 @@ class Node:
     def choice(self, name: str, choices: Sequence[Any], default: Any = None) -> Any:
         value = self.attribute(name, default)
         if value not in choices:
-            self.refuse(
-                f"attribute {name!r} is {'missing' if value is None else repr(value)}; use one of {list(choices)}"
-            )
+            self.refuse(f"attribute {name!r} is {value!r}; use one of {list(choices)}")
         return value
 
     def _input(self, index: int) -> Value | None:

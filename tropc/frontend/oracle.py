@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
@@ -44,6 +45,7 @@ class Oracle:
     def run(self, inputs: Mapping[str, np.ndarray], *, non_finite: bool) -> list[np.ndarray]:
         try:
             with np.errstate(all="ignore"):
-                return list((self._evaluator if non_finite else self._session).run(None, dict(inputs)))
+                judge: Any = self._evaluator if non_finite else self._session
+                return judge.run(None, dict(inputs))
         except Exception as error:
             raise TropcError(f"the model cannot be run on the bundle's inputs: {error}") from error

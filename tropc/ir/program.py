@@ -24,8 +24,8 @@ class Special(IntFlag):
 
     @classmethod
     def found_in(cls, data: np.ndarray | float) -> "Special":
-        tests = {cls.NAN: np.isnan, cls.POSITIVE_INFINITY: np.isposinf, cls.NEGATIVE_INFINITY: np.isneginf}
-        return cls(sum(bit for bit, test in tests.items() if np.any(test(data))))
+        nan, positive, negative = (bool(np.any(test(data))) for test in (np.isnan, np.isposinf, np.isneginf))
+        return cls(cls.NAN * nan | cls.POSITIVE_INFINITY * positive | cls.NEGATIVE_INFINITY * negative)
 
     def sum_may_be_nan(self, other: "Special") -> bool:
         both = self | other
@@ -79,6 +79,10 @@ class Nest:
     extras: tuple[View, ...] = ()
     # Without `careful`, the result is right only if x + w is never NaN.
     careful: bool = False
+    # Each weight is stored once per lane, so that a plain load broadcasts it.
+    w_is_splat: bool = False
+    # Each step of the reduction covers the taps at these further offsets into x and w.
+    bunch: tuple[tuple[int, int], ...] = ((0, 0),)
 
     @property
     def shape(self) -> Shape:

@@ -36,9 +36,9 @@ def _convolve(op: Convolution, x: np.ndarray, w: np.ndarray, scale: np.ndarray |
             slice(t * dilation, t * dilation + (count - 1) * stride + 1, stride)
             for t, dilation, count, stride in zip(tap, op.dilations, positions, op.strides, strict=True)
         )
-        weight = w[:, :, *tap].reshape(per_channel)
+        weight = w[(..., *tap)].reshape(per_channel)
         kept = counted[reached] & (weight != identity if arithmetic.masks else True)
-        return np.where(kept, FUNCTIONS[arithmetic.combine].reference(x[..., *reached], weight), identity)
+        return np.where(kept, FUNCTIONS[arithmetic.combine].reference(x[(..., *reached)], weight), identity)
 
     windows = reduce(_REDUCERS[arithmetic.window], map(terms, np.ndindex(w.shape[2:])))
     if scale is not None:

@@ -40,7 +40,7 @@ def row_major_strides(shape: Sequence[int], order: Sequence[int] | None = None) 
 
 @dataclass(frozen=True)
 class View:
-    """Element `i` lives at `offset + sum(i * strides)`. Strides count elements, and may be zero or negative."""
+    """Element `i` lives at `offset + sum(i * strides)`. Strides count elements, and may be any integer."""
 
     buffer: Buffer
     shape: Shape

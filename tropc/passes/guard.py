@@ -12,7 +12,8 @@ from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, Value
 from tropc.ir.program import Assignment, Guard, Kernel, Special, Step
 from tropc.ir.view import View
-from tropc.passes.layouts import Layout, border_value, skipped_padding_matters
+from tropc.passes.layouts.attempt import Layout
+from tropc.passes.layouts.windows import border_value, skipped_padding_matters
 from tropc.passes.placement import border_of
 
 

@@ -11,12 +11,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Contraction, Convolution, Value
 from tropc.ir.view import View
-from tropc.passes.layouts import Layout, best_layout, output_orders
+from tropc.passes.layouts.attempt import Layout
+from tropc.passes.layouts.choice import best_layout, output_orders
 from tropc.passes.placement import Placement
 
 # Input and output bytes per slice: with its copies, a slice should fit a second-level cache.
@@ -25,6 +25,8 @@ SLICE_BYTES = 192 << 10
 MAX_SLICES = 128
 # Along a possible vector axis, slices are a multiple of this long.
 _VECTOR_GRAIN = 32
+# Slices may take this much longer than the whole, if they spare the arena its copies.
+_WORTH_FOR_MEMORY = 1.08
 
 Box = dict[int, range]  # the part of each sliced axis; the others are whole
 
@@ -44,10 +46,13 @@ def _sliceable_axes(op: Contraction, x: View) -> Iterator[tuple[int, int]]:
         yield 2, _VECTOR_GRAIN if len(op.strides) == 1 else 1
 
 
+def _slice_bytes(op: Contraction) -> int:
+    """Every slice reads all the weights that it shares with others, which must not come to dominate."""
+    return max(SLICE_BYTES, 2 * op.w.nbytes // (op.groups if isinstance(op, Convolution) else 1))
+
+
 def _boxes(op: Contraction, x: View) -> list[Box]:
-    # Every slice reads all the weights that it shares with others, which must not come to dominate.
-    shared_bytes = op.w.nbytes // (op.groups if isinstance(op, Convolution) else 1)
-    wanted = min(MAX_SLICES, (op.x.nbytes + op.output.nbytes) // max(SLICE_BYTES, 2 * shared_bytes))
+    wanted = min(MAX_SLICES, (op.x.nbytes + op.output.nbytes) // _slice_bytes(op))
     cuts = {}
     for axis, grain in _sliceable_axes(op, x):
         extent = op.output.shape[axis]
@@ -87,7 +92,7 @@ def _narrow(view: View, box: Box) -> View:
     return view
 
 
-def _slice_layout(op: Contraction, box: Box, placement: Placement, result: View, unit: VectorUnit) -> Layout:
+def _slice(op: Contraction, box: Box, placement: Placement, result: View) -> tuple[Contraction, Placement]:
     views: dict[Value, View] = {}
 
     def cut(value: Value, box: Box) -> Value:
@@ -107,7 +112,7 @@ def _slice_layout(op: Contraction, box: Box, placement: Placement, result: View,
         )
     extras = tuple(cut(value, _broadcast_box(box, value, rank)) for value in op.extras)
     op = replace(op, extras=extras, output=replace(op.output, shape=target.shape))
-    return best_layout(op, Placement(views, homes={op.output: target}), unit)
+    return op, Placement(views, homes={op.output: target})
 
 
 def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> tuple[Sequence[Layout], View]:
@@ -116,15 +121,11 @@ def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> t
     if len(boxes) == 1:
         return [whole], whole.result
 
-    @cache
-    def layout(index: int, result: View) -> Layout:
-        return _slice_layout(op, boxes[index], placement, result, unit)
-
-    def cycles(result: View) -> float:
-        typical = layout((len(boxes) - 1) // 2, result)
-        return typical.cycles * result.size / typical.result.size
-
-    result = min((placement.destination(op.output, order) for order in output_orders(op)), key=cycles)
-    if whole.cycles <= cycles(result):
+    middle = boxes[(len(boxes) - 1) // 2]
+    results = (placement.destination(op.output, order) for order in output_orders(op))
+    options = [(best_layout(*_slice(op, middle, placement, result), unit), result) for result in results]
+    typical, result = min(options, key=lambda option: option[0].cycles)
+    allowance = _WORTH_FOR_MEMORY if whole.before or whole.after else 1
+    if whole.cycles * allowance <= typical.cycles * result.size / typical.result.size:
         return [whole], whole.result
-    return [layout(index, result) for index in range(len(boxes))], result
+    return [best_layout(*_slice(op, box, placement, result), unit, like=typical) for box in boxes], result

@@ -12,9 +12,13 @@ from tropc.ir.operations import PadMode, Pads
 from tropc.ir.program import Assignment, Kernel
 from tropc.ir.view import Storage, View
 
-# Cycles to move one vector, by the bytes that the copy writes: each level of cache, then memory.
-_COPY_CYCLES = ((16 << 10, 1.5), (256 << 10, 3.0), (4 << 20, 8.0), (math.inf, 16.0))
+# Cycles to move 64 bytes, by how many the copy writes: each level of cache, then memory.
+_LINE_CYCLES = ((16 << 10, 0.5), (256 << 10, 2.0), (4 << 20, 6.0), (math.inf, 14.0))
 _CALL_CYCLES = 10
+
+
+def floor_power_of_two(n: int) -> int:
+    return 1 << (n.bit_length() - 1)
 
 
 def copy(target: View, source: View) -> Assignment:
@@ -59,13 +63,23 @@ def _border(frame: View, pads: Pads, mode: PadMode, value: float) -> Iterator[As
                     yield copy(slab.narrow(axis, start + position, length), source)
 
 
+def move_width(view: View, unit: VectorUnit) -> int:
+    """How many elements an assignment handles at once, if `view` is its first view."""
+    return floor_power_of_two(min(unit.lanes, view.shape[-1])) if view.strides[-1] == 1 else 1
+
+
 def _assignment_cycles(assignment: Assignment, unit: VectorUnit) -> float:
     views = assignment.simplified().views
     first, run = views[0], views[0].shape[-1]
-    vectors = first.size / run * (math.ceil(run / unit.lanes) if first.is_contiguous_along(-1) else run)
-    per_vector = next(cycles for limit, cycles in _COPY_CYCLES if first.size * 4 <= limit)
+    width = move_width(first, unit)
+    vectors = first.size / run * math.ceil(run / width)
+    per_line = next(cycles for limit, cycles in _LINE_CYCLES if first.size * 4 <= limit)
     shuffles = sum(min(abs(v.strides[-1]), math.log2(unit.lanes)) for v in views if abs(v.strides[-1]) > 1)
-    return vectors * (per_vector + shuffles)
+    return vectors * (1 + shuffles / 2) + first.size / 16 * per_line
+
+
+def _cycles(parts: Sequence[object], unit: VectorUnit) -> float:
+    return sum(_assignment_cycles(part, unit) for part in parts if isinstance(part, Assignment))
 
 
 @dataclass
@@ -84,14 +98,8 @@ class Stager:
             self.kernels.append(Kernel(assignments))
 
     def cycles(self) -> float:
-        return sum(
-            _CALL_CYCLES
-            + sum(
-                _assignment_cycles(part, self.unit) for part in kernel.parts if isinstance(part, Assignment)
-            )
-            for kernel in self.kernels
-            if kernel.parts[0].views[0].buffer.storage is not Storage.CONSTANT
-        )
+        run_time = (k for k in self.kernels if k.parts[0].views[0].buffer.storage is not Storage.CONSTANT)
+        return sum(_CALL_CYCLES + _cycles(kernel.parts, self.unit) for kernel in run_time)
 
     def dense(self, source: View, order: Sequence[int] | None = None) -> View:
         target = View.allocate(source.shape, self.storage_for(source), order)
@@ -100,9 +108,16 @@ class Stager:
 
     def pad(self, source: View, frame: View, pads: Pads, mode: PadMode, value: float) -> View:
         """Put `source` inside `frame`, unless it was computed there, and fill the border."""
-        if source != interior(frame, pads):
+        border, flood = list(_border(frame, pads, mode, value)), Assignment(frame, Literal(value), ())
+        if source == interior(frame, pads):
+            self.emit(*border)
+        elif mode == "constant" and _cycles([flood], self.unit) < _cycles(border, self.unit):
+            # Beside short rows, filling everything is quicker than filling the strips.
+            self.emit(flood)
             self.emit(copy(interior(frame, pads), source))
-        self.emit(*_border(frame, pads, mode, value))
+        else:
+            self.emit(copy(interior(frame, pads), source))
+            self.emit(*border)
         return frame
 
     def is_vector_ready(self, view: View, axis: int) -> bool:

@@ -16,10 +16,15 @@ from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Shape
 from tropc.ir.program import Nest
 from tropc.ir.view import View
+from tropc.passes.bunching import bunch_taps
 
 MAX_ROWS = 14
 MAX_VECTORS = 8
 MAX_CAREFUL_ROWS = 4
+BUNCH_TEMPORARIES = 12  # registers for the sums in flight, and for operands that neighbouring rows share
+BUNCHED_SLOTS = 1.6  # what a term in a bunch costs, against 2 for a float add and max
+# The largest tiles that LLVM keeps in 32 registers when it hoists sums, by the reduction's stages.
+HOISTED_CELLS, HOISTED_VECTORS = {1: 16, 2: 6}, 4
 LATENCY = 4  # cycles between dependent operations, on the slower cores
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
@@ -34,30 +39,37 @@ class _Problem:
     extents: Shape
     x_varies: tuple[bool, ...]
     w_varies: tuple[bool, ...]
+    w_is_splat: bool
     steps: int
-    slots_per_step: int
+    bunch: int
+    slots_per_term: float
     stages: int
     epilogue_calls: int
     careful: bool
 
     @classmethod
     def of(cls, nest: Nest, unit: VectorUnit) -> "_Problem":
-        axes = range(nest.parallel_axes)
+        axes, fuses = range(nest.parallel_axes), nest.arithmetic.combine == "multiply"
         return cls(
             unit,
             extents=nest.shape[: nest.parallel_axes],
             x_varies=tuple(map(nest.x.varies, axes)),
             w_varies=tuple(map(nest.w.varies, axes)),
+            w_is_splat=nest.w_is_splat,
             steps=math.prod(nest.channels + nest.taps),
-            slots_per_step=1 if nest.arithmetic.combine == "multiply" else 2,
+            bunch=len(nest.bunch),
+            slots_per_term=1 if fuses else 2 if len(nest.bunch) == 1 else BUNCHED_SLOTS,
             stages=2 if nest.has_two_stages else 1,
             epilogue_calls=len(calls(nest.epilogue)),
             careful=nest.careful,
         )
 
     def fits(self, rows: int, vectors: int) -> bool:
-        operands = vectors if rows > 1 else 1
-        return rows * vectors * self.stages + operands + 2 <= self.unit.registers
+        if self.unit.hoists_sums and self.slots_per_term > 1:
+            return rows * vectors <= HOISTED_CELLS[self.stages] and vectors <= HOISTED_VECTORS
+        operands = vectors * self.bunch if rows > 1 else 1
+        temporaries = 2 if self.bunch == 1 else BUNCH_TEMPORARIES
+        return rows * vectors * self.stages + operands + temporaries <= self.unit.registers
 
     def tile_cycles(self, axis: int | None, rows: int, vectors: int) -> float:
         """On a core with two arithmetic pipes and two load ports."""
@@ -69,11 +81,15 @@ class _Problem:
         (x_loads, x_broadcasts), (w_loads, w_broadcasts) = map(
             loads_and_broadcasts, (self.x_varies, self.w_varies)
         )
+        if self.w_is_splat:
+            w_loads, w_broadcasts = w_broadcasts, 0
         cells, broadcasts = rows * vectors, x_broadcasts + w_broadcasts
         # Windows slide by single elements, so wide loads of x straddle cache lines.
         loads = x_loads * (1 + self.unit.bytes / 64) + w_loads + broadcasts
-        slots = cells * self.slots_per_step + broadcasts * self.unit.broadcast_takes_slot
-        step = max(slots / 2, loads / 2, LATENCY) + loads / 16
+        slots = cells * self.slots_per_term + broadcasts * self.unit.broadcast_takes_slot
+        # Loads rarely bound a step, but fewer is better, and a whole vector takes more cache bandwidth.
+        traffic = (x_loads + w_loads) / 8 + broadcasts / 16
+        step = max(self.bunch * max(slots, loads) / 2, LATENCY) + self.bunch * traffic
         return step * self.steps + cells * (2 + self.epilogue_calls / 2) + TILE_OVERHEAD
 
 
@@ -130,7 +146,7 @@ def _best_width(problem: _Problem) -> int:
 
 
 def nest_cycles(nest: Nest, unit: VectorUnit) -> float:
-    problem = _Problem.of(nest, unit)
+    problem = _Problem.of(bunch_taps(nest, unit), unit)
     return _cycles(problem, _best_width(problem))
 
 
@@ -143,9 +159,12 @@ def _cut(nest: Nest, axis: int, shares: Shares) -> Iterator[Nest]:
         start += count * size
 
 
-def cut_columns(nest: Nest, unit: VectorUnit) -> Iterator[Nest]:
-    """Split the vector axis into (column, element), a tile wide: the full columns, then what remains."""
-    width = _best_width(_Problem.of(nest, unit))
+def tile_width(nest: Nest, unit: VectorUnit) -> int:
+    return _best_width(_Problem.of(bunch_taps(nest, unit), unit))
+
+
+def cut_columns(nest: Nest, width: int) -> Iterator[Nest]:
+    """Split the vector axis into (column, element): the full columns, then what remains."""
     return _cut(nest, nest.vector_axis, _share_columns(nest.shape[nest.vector_axis], width))
 
 
@@ -159,7 +178,8 @@ def _order_loops(nest: Nest, rows: int) -> Nest:
 
 def tile_regions(nest: Nest, unit: VectorUnit) -> Iterator[Nest]:
     """Nests whose last two parallel axes are one tile's rows and width, and whose others are loops."""
-    for columns in cut_columns(nest, unit):
+    nest = bunch_taps(nest, unit)
+    for columns in cut_columns(nest, tile_width(nest, unit)):
         best = _best_column(_Problem.of(nest, unit), columns.shape[columns.vector_axis])
         if best.row_axis is None:
             yield _order_loops(columns.rewrite(lambda view: view.repeat(0, 1)), 0)

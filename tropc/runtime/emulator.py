@@ -32,6 +32,7 @@ class _Machine:
     result: int
     stack_pointer: int
     link_register: int | None
+    initial_registers: Sequence[tuple[int, int]] = ()
 
 
 _MACHINES = {
@@ -52,6 +53,7 @@ _MACHINES = {
         x86_const.UC_X86_REG_EAX,
         x86_const.UC_X86_REG_RSP,
         None,
+        [(x86_const.UC_X86_REG_CR4, 1 << 9)],  # OSFXSR, with which an operating system turns SSE on
     ),
 }
 
@@ -64,6 +66,8 @@ class EmulatorDevice:
     def __init__(self, manifest: Manifest, library: bytes) -> None:
         self._manifest, self._machine = manifest, _MACHINES[manifest.architecture]
         self._cpu = unicorn.Uc(self._machine.architecture, self._machine.mode, self._machine.model)
+        for register, value in self._machine.initial_registers:
+            self._cpu.reg_write(register, value)
         self._lock = threading.Lock()
 
         elf = ELFFile(io.BytesIO(library))

@@ -9,15 +9,23 @@ from pathlib import Path
 # As Linux names them. runtime/c/cpu-x86.h makes the same test inside a bundle.
 _AVX2 = {"avx2", "fma", "bmi1", "bmi2", "abm", "movbe", "f16c"}
 _NEEDED_FLAGS = {"avx2": _AVX2, "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}}
+_CPU_NAMES = {("AuthenticAMD", "26"): "znver5"}
 
 
 @cache
-def _flags() -> set[str]:
-    match = re.search(r"^flags\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return set(match[1].split()) if match else set()
+def _cpu_info(field: str) -> str:
+    match = re.search(rf"^{field}\s*: *(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def cpu_name() -> str:
+    """LLVM's name for this processor if tropc tunes for it, and otherwise "generic"."""
+    return _CPU_NAMES.get((_cpu_info("vendor_id"), _cpu_info("cpu family")), "generic")
 
 
 def runs(architecture: str, instruction_set: str) -> bool:
     if sys.platform != "linux" or platform.machine() != architecture:
         return False
-    return instruction_set not in _NEEDED_FLAGS or _NEEDED_FLAGS[instruction_set] <= _flags()
+    return instruction_set not in _NEEDED_FLAGS or _NEEDED_FLAGS[instruction_set] <= set(
+        _cpu_info("flags").split()
+    )

@@ -3,14 +3,14 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tropc.errors import TropcError
 from tropc.runtime.manifest import Manifest
 
-_borrow = ctypes.c_char.from_buffer
+_borrow: Callable[..., ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
 
 

@@ -82,7 +82,8 @@ def write_manifest(manifest: Manifest, folder: Path) -> None:
     (folder / FILE_NAME).write_text(json.dumps({**fields, "checksum": _checksum(fields)}, indent=1) + "\n")
 
 
-def read_manifest(folder: str | PathLike[str]) -> Manifest:
+def read_manifest_fields(folder: str | PathLike[str]) -> dict[str, Any]:
+    """The manifest as written by any version of tropc, unchecked."""
     path = Path(folder) / FILE_NAME
     try:
         fields = json.loads(path.read_bytes())
@@ -92,9 +93,14 @@ def read_manifest(folder: str | PathLike[str]) -> Manifest:
             "Give the folder that `tropc compile` wrote."
         ) from error
     except ValueError as error:
-        raise DamagedFileError(f"{path} is not valid JSON ({error}). Compile the model again.") from error
+        raise DamagedFileError(f"{path} is not valid JSON ({error}). Compile into a new folder.") from error
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise TropcError(f"{path} was not written by tropc. Give the folder that `tropc compile` wrote.")
+    return fields
+
+
+def read_manifest(folder: str | PathLike[str]) -> Manifest:
+    path, fields = Path(folder) / FILE_NAME, read_manifest_fields(folder)
     if fields.get("format_version") != FORMAT_VERSION:
         version = fields.get("format_version")
         raise TropcError(
@@ -104,8 +110,9 @@ def read_manifest(folder: str | PathLike[str]) -> Manifest:
     if fields.pop("checksum", None) != _checksum(fields):
         raise DamagedFileError(f"{path} was edited or damaged. Compile the model again.")
     del fields["format"], fields["format_version"]
-    ports = {side: [Tensor(**tensor) for tensor in fields[side]] for side in ("inputs", "outputs")}
-    return Manifest(**fields | ports)
+    for side in ("inputs", "outputs"):
+        fields[side] = [Tensor(**tensor) for tensor in fields[side]]
+    return Manifest(**fields)
 
 
 def read_file(folder: str | PathLike[str], name: str) -> bytes:

@@ -33,7 +33,7 @@ def _conformed(given: Any, tensor: Tensor) -> np.ndarray:
             f"input {tensor.name!r} is {array.dtype}, but the model takes {tensor.dtype}. "
             f"Convert it with .astype('{tensor.dtype}')."
         )
-    return np.require(array, tensor.dtype, "CA")
+    return np.require(array, tensor.dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 class Network:

@@ -1,0 +1,31 @@
+"""The main job from end to end, and the model that the README uses."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import tropc
+from examples.digits import split_digits
+from tropc.runtime import load
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_demo_trains_compiles_and_agrees_everywhere(tmp_path):
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "digits.py", tmp_path], text=True)
+    accuracies = [float(percent) for percent in re.findall(r" (\d+\.\d)% ", printed)]
+    assert len(accuracies) == 4
+    assert max(accuracies) - min(accuracies) < 0.3
+    assert min(accuracies) > 93
+    assert printed.count(": 0 multiplies") == 2
+
+
+def test_the_committed_model_reads_digits(tmp_path):
+    """The file also stands for everything exported in version 1 of `ai.tropc`: do not regenerate it."""
+    _, images, _, labels = split_digits()
+    assert tropc.compile(EXAMPLES / "digits.onnx", output=tmp_path).multiplication_free
+    assert np.mean(load(tmp_path)(images).argmax(1) == labels) > 0.95
+    assert tropc.verify(tmp_path, EXAMPLES / "digits.onnx").passed

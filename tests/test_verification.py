@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import tropc
+from tests import models
+from tropc import TropcError
+
+
+def with_changed_weight(model, name, index, change):
+    (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name == name)
+    array = numpy_helper.to_array(tensor).copy()
+    array.flat[index] += change
+    tensor.CopyFrom(numpy_helper.from_array(array, name))
+    return model
+
+
+@pytest.mark.parametrize("target", ["native", "arm"])
+def test_a_right_bundle_passes_on_finite_and_non_finite_samples(bundles, tropical_file, target):
+    result = tropc.verify(bundles[target], tropical_file)
+    assert result.passed
+    assert result.samples > 5
+
+
+@pytest.mark.parametrize("name", ["w1", "b1", "w2", "b2", "w3", "b3"])
+def test_one_changed_weight_anywhere_is_found(build, save, name):
+    bundle = build(models.paper_network())
+    assert tropc.verify(bundle, save(models.paper_network())).passed
+    for index, change in ((0, 0.1), (-1, -0.1)):
+        result = tropc.verify(bundle, save(with_changed_weight(models.paper_network(), name, index, change)))
+        assert not result.passed
+        assert result.outputs[0].error > result.outputs[0].tolerance
+
+
+def test_a_difference_in_nan_alone_is_found(build, save):
+    """Masking a tap that never wins changes nothing on finite input."""
+    text = """m (float[1,1,9] x) => (float y) {
+        y = ai.tropc.TropicalConv <window="max", channel="sum"> (x, w)
+    }"""
+    masked, losing = (models.parse(text, w=np.float32([[[0] + [tap] * 8]])) for tap in (-np.inf, -1e30))
+    for model in (masked, losing):
+        model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert tropc.verify(build(masked), save(masked)).passed
+    assert not tropc.verify(build(masked), save(losing)).passed
+
+
+@pytest.mark.parametrize(
+    ("shape", "samples"), [((1, 3, 13, 11), 1), ((4, 3, 13, 11), 4), ((2, 1, 3, 13, 11), 2)]
+)
+def test_samples_may_be_stacked_or_joined(bundles, tropical_file, tmp_path, shape, samples):
+    np.save(tmp_path / "samples.npy", models.normal(*shape))
+    result = tropc.verify(bundles["native"], tropical_file, inputs=tmp_path / "samples.npy")
+    assert (result.passed, result.samples) == (True, samples)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 13, 11), (1, 3, 11, 13), (3, 13, 11, 1)])
+def test_samples_of_another_shape_are_refused(bundles, tropical_file, tmp_path, shape):
+    np.save(tmp_path / "samples.npy", np.zeros(shape))
+    with pytest.raises(TropcError, match="has shape"):
+        tropc.verify(bundles["native"], tropical_file, inputs=tmp_path / "samples.npy")
+
+
+def test_another_model_is_refused(bundles, save):
+    with pytest.raises(TropcError, match="cannot be run on the bundle's inputs"):
+        tropc.verify(bundles["native"], save(models.paper_network()))

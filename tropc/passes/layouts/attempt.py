@@ -1,0 +1,117 @@
+"""A candidate layout: its nests, the copies around them, and its estimated cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import Contraction
+from tropc.ir.program import Kernel, Nest
+from tropc.ir.view import Storage, View
+from tropc.passes.placement import Placement, allocate_activation
+from tropc.passes.staging import Stager, copy
+from tropc.passes.tiling import cut_columns, nest_cycles, tile_width
+
+# Up to this many passes over a run-time operand, packing it costs more than it saves.
+_FEW_PASSES = 32
+_MAX_SPLAT_WEIGHTS = 1024
+
+
+@dataclass(frozen=True)
+class Layout:
+    op: Contraction
+    placement: Placement
+    schedule: str
+    before: list[Kernel]
+    nests: list[Nest]
+    after: list[Kernel]
+    result: View
+    cycles: float
+    panel_width: int | None
+
+    @property
+    def weight_format(self) -> object:
+        """Slices of one layer that agree on this share their packed weights."""
+        return self.schedule, self.panel_width, self.op.taps
+
+
+class Attempt:
+    """One layout under construction."""
+
+    def __init__(
+        self, op: Contraction, placement: Placement, unit: VectorUnit, panel_width: int | None
+    ) -> None:
+        self.op, self.placement, self.unit, self.panel_width = op, placement, unit, panel_width
+        self.before, self.after = Stager(unit), Stager(unit)
+
+    def target(self, order: Sequence[int]) -> View:
+        """Where the kernel writes: the wished place, if the fastest axis of `order` is contiguous there."""
+        self.result = self.placement.destination(self.op.output, order)
+        if self.result.is_contiguous_along(order[-1]):
+            return self.result
+        return self.divert(allocate_activation(self.op.output.shape, order))
+
+    def divert(self, target: View) -> View:
+        """Write to `target`, and copy from there if the value is wished elsewhere."""
+        if self.placement.has_wish(self.op.output):
+            self.after.emit(copy(self.result, target))
+        else:
+            self.result = target
+        return target
+
+    def extras(self) -> list[View]:
+        return [self.placement[value].broadcast(self.op.output.shape) for value in self.op.extras]
+
+    def _vector_ready(self, nest: Nest, repack: Sequence[View]) -> Nest:
+        axis = nest.vector_axis
+        operands = [
+            view
+            if view not in repack and self.before.is_vector_ready(view, axis)
+            else self.before.pack(view, axis)
+            for view in nest.views[1:]
+        ]
+        return nest.with_views([nest.target, *operands])
+
+    def finish(self, schedule: str, nest: Nest, axis: int, *, panels: bool = False) -> Layout:
+        """Vectorise `nest` along one of its parallel axes."""
+        order = [
+            *(a for a in range(nest.parallel_axes) if a != axis),
+            axis,
+            *range(nest.parallel_axes, nest.x.rank),
+        ]
+        nest = nest.rewrite(lambda view: view.permute(order)).simplified()
+        width = self.panel_width or tile_width(nest, self.unit) if panels else None
+        if width:
+            nests = [self._panelled(column) for column in cut_columns(nest, width)]
+        else:
+            nests = [self._with_splat_weights(self._vector_ready(nest, ()))]
+        cycles = self.before.cycles() + self.after.cycles() + sum(nest_cycles(n, self.unit) for n in nests)
+        return Layout(
+            self.op,
+            self.placement,
+            schedule,
+            self.before.kernels,
+            nests,
+            self.after.kernels,
+            self.result,
+            cycles,
+            width,
+        )
+
+    def _with_splat_weights(self, nest: Nest) -> Nest:
+        """Where a broadcast costs as much as an add, store a small layer's weights already broadcast."""
+        weights = nest.w.distinct()
+        is_small_constant = weights.buffer.storage is Storage.CONSTANT and weights.size <= _MAX_SPLAT_WEIGHTS
+        if not self.unit.broadcast_takes_slot or not is_small_constant or weights.varies(nest.vector_axis):
+            return nest
+        splat = self.before.dense(weights.repeat(weights.rank, self.unit.lanes))
+        return replace(nest, w=splat.permute(range(weights.rank)).broadcast(nest.shape), w_is_splat=True)
+
+    def _panelled(self, column: Nest) -> Nest:
+        """Pack the operand that is loaded as vectors, so that each tile reads it in sequence."""
+
+        def worth_packing(view: View) -> bool:
+            passes = view.size // view.distinct().size
+            free = view.buffer.storage is Storage.CONSTANT
+            return view.varies(column.vector_axis) and (free or passes > _FEW_PASSES)
+
+        return self._vector_ready(column, list(filter(worth_packing, (column.x, column.w)))).simplified()

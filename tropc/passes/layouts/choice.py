@@ -1,0 +1,50 @@
+"""Try every layout that applies, and keep the cheapest."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import Contraction, Convolution, MatMul
+from tropc.passes.layouts.attempt import Attempt, Layout
+from tropc.passes.layouts.channels import (
+    channel_tiled_layout,
+    channels_last,
+    depthwise_layout,
+    product_layout,
+)
+from tropc.passes.layouts.spatial import spatial_choices, spatial_layout, with_whole_phases
+from tropc.passes.layouts.windows import skipped_padding_matters
+from tropc.passes.placement import Placement
+
+
+def output_orders(op: Contraction) -> list[Sequence[int]]:
+    """The axis orders in which the layouts write their result."""
+    planar = range(len(op.output.shape))
+    return [planar, channels_last(op)] if isinstance(op, Convolution) else [planar]
+
+
+def layouts(
+    op: Contraction, placement: Placement, unit: VectorUnit, panel_width: int | None = None
+) -> Iterator[Layout]:
+    attempt = partial(Attempt, placement=placement, unit=unit, panel_width=panel_width)
+    if isinstance(op, MatMul):
+        rank = len(op.output.shape)
+        yield from (product_layout(op, attempt(op), axis) for axis in (rank - 1, rank - 2))
+        return
+    assert isinstance(op, Convolution)
+    yield channel_tiled_layout(op, attempt(op))
+    if op.channels == 1 and op.groups == op.output.shape[1] > 1:
+        yield depthwise_layout(op, attempt(op))
+    for form in (op, with_whole_phases(op)):
+        if form and not skipped_padding_matters(form):
+            yield from filter(None, (spatial_layout(form, attempt(form), *c) for c in spatial_choices(form)))
+
+
+def best_layout(
+    op: Contraction, placement: Placement, unit: VectorUnit, like: Layout | None = None
+) -> Layout:
+    """The fewest estimated cycles, if possible among the layouts that pack weights as `like` does."""
+    return min(
+        layouts(op, placement, unit, like.panel_width if like else None),
+        key=lambda layout: (like is not None and layout.weight_format != like.weight_format, layout.cycles),
+    )
