@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -32,11 +33,11 @@ def _convolve(op: Convolution, x: np.ndarray, w: np.ndarray, scale: np.ndarray |
     per_channel = (op.groups, -1, op.channels, *(1 for _ in positions))
 
     def terms(tap: tuple[int, ...]) -> np.ndarray:
-        reached = tuple(
+        reached: Any = tuple(
             slice(t * dilation, t * dilation + (count - 1) * stride + 1, stride)
             for t, dilation, count, stride in zip(tap, op.dilations, positions, op.strides, strict=True)
         )
-        weight = w[(..., *tap)].reshape(per_channel)
+        weight = w.T[tap[::-1]].T.reshape(per_channel)
         kept = counted[reached] & (weight != identity if arithmetic.masks else True)
         return np.where(kept, FUNCTIONS[arithmetic.combine].reference(x[(..., *reached)], weight), identity)
 
