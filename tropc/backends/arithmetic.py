@@ -84,5 +84,8 @@ def extreme_of(values: Sequence[Expr], reducer: Reducer, unit: VectorUnit) -> Ex
 
 def compute(expression: Expression, operands: Sequence[Expr], lanes: int, unit: VectorUnit) -> Expr:
     return interpret(
-        expression, operands, lambda value: splat(tirx.const(value, "float32"), lanes), exact_functions(unit)
+        expression,
+        operands,
+        lambda literal: splat(tirx.const(float(literal.value), "float32"), lanes),
+        exact_functions(unit),
     )

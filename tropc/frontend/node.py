@@ -1,7 +1,7 @@
 """An ONNX node as its translator sees it, and the declarations of the supported operators."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,9 +9,8 @@ import onnx
 
 from tropc.errors import TropcError
 from tropc.frontend.operators import DOMAIN, SIGNATURES
-from tropc.ir.expression import Expression, Literal, Operand, substitute
-from tropc.ir.operations import FLOAT32, Elementwise, Operation, Reshape, Transpose, Value
-from tropc.ir.reference import run_operation
+from tropc.ir.builder import Builder
+from tropc.ir.operations import FLOAT32, Elementwise, Operation, Reshape, Restride, Transpose, Value
 
 # Kernels index with 32 bits, and a padded or packed copy is larger than its tensor.
 MAX_ELEMENTS = 2**28
@@ -34,12 +33,10 @@ def node_name(proto: onnx.NodeProto) -> str:
     return proto.name or next(iter(proto.output), proto.op_type)
 
 
-@dataclass
-class Node:
-    proto: onnx.NodeProto
-    opset: int
-    inputs: Sequence[Value | None]
-    emitted: list[Operation] = field(default_factory=list)
+class Node(Builder):
+    def __init__(self, proto: onnx.NodeProto, opset: int, inputs: Sequence[Value | None]) -> None:
+        super().__init__(node_name(proto), proto.op_type, proto.output[0])
+        self.proto, self.opset, self.inputs = proto, opset, inputs
 
     def refuse(self, problem: str) -> NoReturn:
         raise TropcError(f"{describe(self.proto)}: {problem}")
@@ -90,36 +87,11 @@ class Node:
             self.refuse(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
 
     def emit(
-        self, cls: type[Operation], shape: Sequence[int], kind: str | None = None, **fields: Any
+        self, cls: type[Operation], shape: Sequence[int], dtype: np.dtype = FLOAT32, **fields: Any
     ) -> Value:
-        """Add an operation, or evaluate it now if all of its inputs are constants."""
-        check_size(shape, f"{describe(self.proto)}: the output")
-        output = Value(self.proto.output[0], tuple(shape))
-        operation = cls(name=node_name(self.proto), kind=kind or self.proto.op_type, output=output, **fields)
-        if all(value.data is not None for value in operation.inputs):
-            return replace(output, data=run_operation(operation, {}))
-        self.emitted.append(operation)
-        return output
-
-    def elementwise(self, expression: Expression, *values: Value, kind: str | None = None) -> Value:
-        """Operand i of `expression` is `values[i]`. Constants of one element become literals."""
-        tensors = list(dict.fromkeys(value for value in values if value.data is None or value.size > 1))
-        operands = [
-            Literal(value.data.item())
-            if value.data is not None and value.size == 1
-            else Operand(tensors.index(value))
-            for value in values
-        ]
-        shape = self.broadcast(*(value.shape for value in values))
-        return self.emit(
-            Elementwise, shape, kind, expression=substitute(expression, operands), operands=tuple(tensors)
-        )
-
-    def reshape(self, x: Value, shape: Sequence[int], kind: str | None = "Reshape") -> Value:
-        return self.emit(Reshape, shape, kind, x=x)
-
-    def transpose(self, x: Value, order: Sequence[int]) -> Value:
-        return self.emit(Transpose, [x.shape[axis] for axis in order], "Transpose", x=x, order=tuple(order))
+        if cls not in (Restride, Reshape, Transpose, Elementwise):  # these may never be stored
+            check_size(shape, f"{describe(self.proto)}: the output")
+        return super().emit(cls, shape, dtype, **fields)
 
 
 Translator = Callable[[Node], Value]

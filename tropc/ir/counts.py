@@ -1,10 +1,11 @@
 """Arithmetic operations per inference, for the model as written: padded and masked taps count."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from tropc.ir.expression import FUNCTIONS, Expression, calls
-from tropc.ir.operations import REDUCER_FUNCTION, Contraction, Convolution, Elementwise, Operation
+from tropc.ir.operations import REDUCER_FUNCTION, Contraction, Convolution, Elementwise, Operation, Reduce
 
 KINDS = ("add", "compare", "multiply", "shift", "other")
 
@@ -16,6 +17,11 @@ def _functions_in(expression: Expression) -> Counter[str]:
 def _functions_per_element(op: Operation) -> Counter[str]:
     if isinstance(op, Elementwise):
         return _functions_in(op.expression)
+    if isinstance(op, Reduce):
+        terms = math.prod(op.domain[axis] for axis in op.axes)
+        functions = Counter({name: times * terms for name, times in _functions_in(op.expression).items()})
+        functions[REDUCER_FUNCTION[op.reducer]] += terms - 1
+        return functions + _functions_in(op.epilogue)
     if not isinstance(op, Contraction):
         return Counter()
     functions = _functions_in(op.epilogue)
@@ -36,4 +42,6 @@ def count(operations: Iterable[Operation]) -> dict[str, int]:
 
 
 def multiplies(op: Operation) -> bool:
-    return count([op])["multiply"] > 0
+    return any(
+        FUNCTIONS[function].multiplies and times for function, times in _functions_per_element(op).items()
+    )

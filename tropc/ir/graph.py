@@ -1,7 +1,7 @@
 """A model as operations in execution order."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tropc.ir.operations import Operation, Value
 
@@ -16,12 +16,21 @@ class Port:
 
 
 @dataclass(frozen=True)
+class NearMiss:
+    """A layer that looks tropical, but is left as ordinary operations."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Graph:
     """Checked on construction, so a pass cannot hand a broken graph to the next."""
 
     inputs: tuple[Port, ...]
     operations: tuple[Operation, ...]
     outputs: tuple[Port, ...]
+    near_misses: tuple[NearMiss, ...] = ()
 
     def __post_init__(self) -> None:
         defined = {port.value for port in self.inputs}
@@ -48,3 +57,12 @@ class Graph:
         for port in self.outputs:
             users[port.value].append(port)
         return users
+
+    def pruned(self) -> "Graph":
+        """Without the operations that no output needs."""
+        needed, kept = {port.value for port in self.outputs}, []
+        for operation in reversed(self.operations):
+            if operation.output in needed:
+                needed.update(operation.inputs)
+                kept.append(operation)
+        return replace(self, operations=tuple(reversed(kept)))

@@ -9,13 +9,18 @@ import numpy as np
 from tropc.ir.expression import IDENTITY, Expression
 
 Shape = tuple[int, ...]
-Reducer = Literal["sum", "min", "max"]
+Reducer = Literal["sum", "min", "max", "product"]
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 Pads = tuple[tuple[int, int], ...]
 
 FLOAT32 = np.dtype(np.float32)
-REDUCER_IDENTITY: dict[Reducer, float] = {"sum": 0.0, "min": math.inf, "max": -math.inf}
-REDUCER_FUNCTION: dict[Reducer, str] = {"sum": "add", "min": "minimum", "max": "maximum"}
+REDUCER_IDENTITY: dict[Reducer, float] = {"sum": 0.0, "min": math.inf, "max": -math.inf, "product": 1.0}
+REDUCER_FUNCTION: dict[Reducer, str] = {
+    "sum": "add",
+    "min": "minimum",
+    "max": "maximum",
+    "product": "multiply",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +67,8 @@ LINEAR = Arithmetic("multiply", "sum", "sum")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Operation:
+    """Operations with the same `name` and `kind` make up one layer, as users see it."""
+
     name: str
     kind: str  # the operator that users know it by, such as "TropicalConv"
     output: Value
@@ -74,7 +81,10 @@ class Operation:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Contraction(Operation):
-    """A reduction of `x` against `w`. In the epilogue, $0 is the reduced value and $1... are `extras`."""
+    """A float32 reduction of `x` against `w`.
+
+    In the epilogue, $0 is the reduced value and $1... are `extras`, which broadcast to the output.
+    """
 
     arithmetic: Arithmetic
     x: Value
@@ -145,6 +155,40 @@ class Elementwise(Operation):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Reduce(Operation):
+    """Reduces some axes of an expression over broadcast operands, without storing the expression.
+
+    The output has the other axes, and may keep the reduced ones with length one. The expression is not of
+    type bool. The epilogue is as in a contraction.
+    """
+
+    reducer: Reducer
+    axes: Shape
+    expression: Expression
+    operands: tuple[Value, ...]
+    epilogue: Expression = IDENTITY
+    extras: tuple[Value, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (*self.operands, *self.extras)
+
+    @property
+    def domain(self) -> Shape:
+        return np.broadcast_shapes(*(operand.shape for operand in self.operands))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Concat(Operation):
+    parts: tuple[Value, ...]
+    axis: int
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.parts
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Move(Operation):
     """Rearranges the elements of `x`, with no arithmetic."""
 
@@ -172,3 +216,27 @@ class Pad(Move):
     pads: Pads
     mode: PadMode = "constant"
     value: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Restride(Move):
+    """Slices, flips, broadcasts and sliding windows. It costs nothing, being another view of `x`.
+
+    The first element is `x[starts]`. With `steps[i] = (axis, step)`, one step along the output's axis i is
+    `step` along that axis of `x`. A step of 0 repeats, whatever its axis.
+    """
+
+    starts: Shape
+    steps: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Gather(Move):
+    """`numpy.take`. Constant indices are in range and not negative; others are checked at run time."""
+
+    indices: Value
+    axis: int
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x, self.indices)

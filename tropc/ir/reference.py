@@ -11,17 +11,22 @@ from tropc.ir.graph import Graph
 from tropc.ir.operations import (
     REDUCER_FUNCTION,
     REDUCER_IDENTITY,
+    Concat,
     Convolution,
     Elementwise,
+    Gather,
     MatMul,
     Operation,
     Pad,
+    Reduce,
     Reshape,
+    Restride,
     Transpose,
     Value,
 )
+from tropc.ir.view import View
 
-_REDUCERS = {reducer: FUNCTIONS[name].reference for reducer, name in REDUCER_FUNCTION.items()}
+_REDUCERS: dict[str, Any] = {reducer: FUNCTIONS[name].reference for reducer, name in REDUCER_FUNCTION.items()}
 
 
 def _convolve(op: Convolution, x: np.ndarray, w: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
@@ -49,8 +54,15 @@ def _convolve(op: Convolution, x: np.ndarray, w: np.ndarray, scale: np.ndarray |
 
 def _multiply(op: MatMul, x: np.ndarray, w: np.ndarray) -> np.ndarray:
     combine = FUNCTIONS[op.arithmetic.combine].reference
-    terms = (combine(x[..., :, k, None], w[..., None, k, :]) for k in range(op.channels))
-    return reduce(_REDUCERS[op.arithmetic.channel], terms)
+    identity = np.float32(REDUCER_IDENTITY[op.arithmetic.window])
+
+    def terms(k: int) -> np.ndarray:
+        weight = w[..., None, k, :]
+        return np.where(
+            (weight == identity) & op.arithmetic.masks, identity, combine(x[..., :, k, None], weight)
+        )
+
+    return reduce(_REDUCERS[op.arithmetic.channel], map(terms, range(op.channels)))
 
 
 def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarray:
@@ -70,6 +82,17 @@ def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarra
                 return np.broadcast_to(
                     evaluate(op.expression, list(map(array, op.operands))), op.output.shape
                 )
+            case Reduce():
+                terms = np.broadcast_to(evaluate(op.expression, list(map(array, op.operands))), op.domain)
+                reduced = _REDUCERS[op.reducer].reduce(terms, op.axes, terms.dtype).reshape(op.output.shape)
+                return evaluate(op.epilogue, [reduced, *map(array, op.extras)])
+            case Concat():
+                return np.concatenate(list(map(array, op.parts)), op.axis)
+            case Restride():
+                x = array(op.x)
+                return View.of(x).restride(op.output.shape, op.starts, op.steps).select(x.ravel())
+            case Gather():
+                return np.take(array(op.x), array(op.indices), op.axis)
             case Reshape():
                 return array(op.x).reshape(op.output.shape)
             case Transpose():

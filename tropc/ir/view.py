@@ -48,8 +48,14 @@ class View:
     offset: int = 0
 
     @classmethod
-    def allocate(cls, shape: Sequence[int], storage: Storage, order: Sequence[int] | None = None) -> "View":
-        return cls(Buffer(math.prod(shape), storage), tuple(shape), row_major_strides(shape, order))
+    def allocate(
+        cls,
+        shape: Sequence[int],
+        storage: Storage,
+        order: Sequence[int] | None = None,
+        dtype: np.dtype = FLOAT32,
+    ) -> "View":
+        return cls(Buffer(math.prod(shape), storage, dtype), tuple(shape), row_major_strides(shape, order))
 
     @classmethod
     def of(cls, data: np.ndarray) -> "View":
@@ -99,6 +105,14 @@ class View:
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> "View":
         moved = replace(self, offset=self.offset + start * self.strides[axis])
         return moved.with_axes(axis, axis + 1, [count], [self.strides[axis] * step])
+
+    def restride(
+        self, shape: Sequence[int], starts: Sequence[int], steps: Sequence[tuple[int, int]]
+    ) -> "View":
+        offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        return View(
+            self.buffer, tuple(shape), tuple(step and step * self.strides[a] for a, step in steps), offset
+        )
 
     def split(self, axis: int, inner: int) -> "View":
         stride = self.strides[axis]

@@ -53,7 +53,7 @@ def _border(frame: View, pads: Pads, mode: PadMode, value: float) -> Iterator[As
         extent = frame.shape[axis] - before - after
         for start, count in ((0, before), (before + extent, after)):
             if count and mode == "constant":
-                yield Assignment(slab.narrow(axis, start, count), Literal(value), ())
+                yield Assignment(slab.narrow(axis, start, count), Literal(value, frame.buffer.dtype.name), ())
             elif count:
                 sources = np.pad(np.arange(before, before + extent), pads[axis], mode)[start:][
                     :count
@@ -108,7 +108,10 @@ class Stager:
 
     def pad(self, source: View, frame: View, pads: Pads, mode: PadMode, value: float) -> View:
         """Put `source` inside `frame`, unless it was computed there, and fill the border."""
-        border, flood = list(_border(frame, pads, mode, value)), Assignment(frame, Literal(value), ())
+        border, flood = (
+            list(_border(frame, pads, mode, value)),
+            Assignment(frame, Literal(value, frame.buffer.dtype.name), ()),
+        )
         if source == interior(frame, pads):
             self.emit(*border)
         elif mode == "constant" and _cycles([flood], self.unit) < _cycles(border, self.unit):

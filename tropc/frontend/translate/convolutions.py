@@ -81,7 +81,7 @@ def _convolution(node: Node, arithmetic: Arithmetic, pad_value: float | None, sc
     if bias is None:
         return y
     per_channel = node.reshape(bias, [outputs, *[1] * rank])
-    return node.elementwise(call("add", Operand(0), Operand(1)), y, per_channel, kind="Add")
+    return node.elementwise(call("add", Operand(0), Operand(1)), y, per_channel)
 
 
 @operator(

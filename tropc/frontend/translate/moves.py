@@ -3,7 +3,7 @@
 import math
 
 from tropc.frontend.node import Attribute, Node, operator
-from tropc.ir.operations import Pad, Value
+from tropc.ir.operations import Value
 
 
 @operator("Identity")
@@ -23,7 +23,7 @@ def flatten(node: Node) -> Value:
     x, axis = node.tensor(0), node.attribute("axis", 1)
     if abs(axis) > len(x.shape):
         node.refuse(f"attribute 'axis' is {axis}, but the input has rank {len(x.shape)}")
-    return node.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])], kind=None)
+    return node.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
 @operator("Reshape", limits="constant shape", allowzero=Attribute.INT)
@@ -45,7 +45,7 @@ def squeeze(node: Node) -> Value:
     axes = node.axes(node.constant(1, "axes", units), len(x.shape))
     if not set(axes) <= set(units):
         node.refuse(f"axes {axes} of {list(x.shape)} do not all have length 1")
-    return node.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes], kind=None)
+    return node.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
 
 @operator("Unsqueeze", limits="constant axes", axes=Attribute.INTS)
@@ -54,7 +54,7 @@ def unsqueeze(node: Node) -> Value:
     shape = list(x.shape)
     for axis in sorted(node.axes(axes, len(shape) + len(axes))):
         shape.insert(axis, 1)
-    return node.reshape(x, shape, kind=None)
+    return node.reshape(x, shape)
 
 
 @operator("Transpose", perm=Attribute.INTS)
@@ -85,11 +85,5 @@ def pad(node: Node) -> Value:
     by_axis = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=True))
     pads = tuple(by_axis.get(axis, (0, 0)) for axis in range(rank))
     value = node.constant(2, "value", 0.0)
-    return node.emit(
-        Pad,
-        [extent + sum(pad) for extent, pad in zip(x.shape, pads, strict=True)],
-        x=x,
-        pads=pads,
-        mode=node.choice("mode", ("constant", "reflect", "edge", "wrap"), "constant"),
-        value=next(iter(value), 0.0) if isinstance(value, list) else value,
-    )
+    mode = node.choice("mode", ("constant", "reflect", "edge", "wrap"), "constant")
+    return node.pad(x, pads, mode, next(iter(value), 0.0) if isinstance(value, list) else value)

@@ -38,11 +38,7 @@ def gemm(node: Node) -> Value:
         return node.transpose(value, [1, 0]) if node.attribute(transposed) else value
 
     def times(factor: float, value: Value) -> Value:
-        return (
-            value
-            if factor == 1
-            else node.elementwise(call("multiply", Operand(0), factor), value, kind="Mul")
-        )
+        return value if factor == 1 else node.elementwise(call("multiply", Operand(0), factor), value)
 
     y = times(node.attribute("alpha", 1.0), _product(node, LINEAR, matrix(0, "transA"), matrix(1, "transB")))
     addend, beta = node.optional(2), node.attribute("beta", 1.0)
@@ -52,4 +48,4 @@ def gemm(node: Node) -> Value:
         node.refuse(
             f"input {addend.name!r} has shape {list(addend.shape)}, but the product is {list(y.shape)}"
         )
-    return node.elementwise(call("add", Operand(0), Operand(1)), y, times(beta, addend), kind="Add")
+    return node.elementwise(call("add", Operand(0), Operand(1)), y, times(beta, addend))
