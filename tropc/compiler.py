@@ -11,7 +11,7 @@ from tropc.backends.link import link
 from tropc.backends.selection import NATIVE, select_target
 from tropc.backends.symbols import Symbols
 from tropc.backends.targets import Target
-from tropc.description import describe_layer, describe_port
+from tropc.description import describe_layer, describe_near_misses, describe_port, group_layers
 from tropc.errors import CheckFailedError, TropcError
 from tropc.frontend.shapes import ShapeOption
 from tropc.ir.counts import count
@@ -34,13 +34,12 @@ def _bundle_files(name: str) -> list[str]:
 
 
 def _layers(graph: Graph, program: Program, symbols: Symbols, target: Target) -> list[dict[str, Any]]:
-    layers = []
-    for op, layer in zip(graph.operations, program.layers, strict=True):
-        kernels = list(kernels_of(layer.steps))
+    layers, lowered = [], dict(zip(graph.operations, program.layers, strict=True))
+    for ops in group_layers(graph):
+        kernels = [kernel for op in ops for kernel in kernels_of(lowered[op].steps)]
         names = [symbols.of(kernel, each) for each in target.instruction_sets for kernel in kernels]
-        layers.append(
-            describe_layer(op) | {"schedule": layer.schedule, "kernels": list(dict.fromkeys(names))}
-        )
+        schedule = next((lowered[op].schedule for op in ops if lowered[op].schedule), None)
+        layers.append(describe_layer(ops) | {"schedule": schedule, "kernels": list(dict.fromkeys(names))})
     return layers
 
 
@@ -89,6 +88,7 @@ def _build(graph: Graph, name: str, target: Target, precision: str, folder: Path
         arena_bytes=arena.size,
         weight_bytes=len(constants.block),
         layers=layers,
+        near_misses=describe_near_misses(graph),
         totals=count(graph.operations),
         multiplication_free=not multiplying,
         multiplying_kernels=multiplying,

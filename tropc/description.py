@@ -1,9 +1,12 @@
 """A graph's layers and ports as plain data, for `inspect` and the manifest."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from tropc.ir.counts import count, multiplies
-from tropc.ir.graph import Port
+from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Contraction, Operation
 from tropc.runtime.manifest import Tensor
 
@@ -12,21 +15,36 @@ def describe_port(port: Port) -> Tensor:
     return Tensor(port.name, list(port.value.shape), str(port.value.dtype), port.batched)
 
 
-def _reductions(op: Operation) -> str | None:
-    if not isinstance(op, Contraction) or op.arithmetic.combine != "add":
-        return None
-    return f"{op.arithmetic.window}/{op.arithmetic.channel}" if op.arithmetic.masks else op.arithmetic.channel
+def describe_near_misses(graph: Graph) -> list[dict[str, str]]:
+    return list(map(asdict, graph.near_misses))
 
 
-def describe_layer(op: Operation) -> dict[str, Any]:
+def group_layers(graph: Graph) -> list[list[Operation]]:
+    layers = defaultdict(list)
+    for op in graph.operations:
+        layers[op.name, op.kind].append(op)
+    return list(layers.values())
+
+
+def _reductions(op: Contraction) -> str:
+    return (
+        op.arithmetic.channel
+        if op.kind == "TropicalMatMul"
+        else f"{op.arithmetic.window}/{op.arithmetic.channel}"
+    )
+
+
+def describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
+    tropical = [op for op in ops if isinstance(op, Contraction) and op.arithmetic.combine == "add"]
+    constants = {value for op in ops for value in op.inputs if value.data is not None}
     return {
-        "name": op.name,
-        "op": op.kind,
-        "reductions": _reductions(op),
-        "fused": list(op.fused),
-        "shape": list(op.output.shape),
-        "counts": count([op]),
-        "weight_bytes": sum(value.nbytes for value in set(op.inputs) if value.data is not None),
-        "output_bytes": op.output.nbytes,
-        "multiplication_free": not multiplies(op),
+        "name": ops[0].name,
+        "op": ops[0].kind,
+        "reductions": ", ".join(map(_reductions, tropical)) or None,
+        "fused": [kind for op in ops for kind in dict.fromkeys(op.fused)],
+        "shape": list(ops[-1].output.shape),
+        "counts": count(ops),
+        "weight_bytes": sum(value.nbytes for value in constants),
+        "output_bytes": ops[-1].output.nbytes,
+        "multiplication_free": not any(map(multiplies, ops)),
     }

@@ -15,18 +15,19 @@ if TYPE_CHECKING:
 
 
 def inspect_model(path: Path, shape: "ShapeOption" = None) -> dict[str, Any]:
-    from tropc.description import describe_layer, describe_port
+    from tropc.description import describe_layer, describe_near_misses, describe_port, group_layers
     from tropc.ir.counts import count
     from tropc.pipeline import load_graph
 
     graph = load_graph(path, shape)
-    layers = [describe_layer(op) for op in graph.operations]
+    layers = list(map(describe_layer, group_layers(graph)))
     return {
         "name": path.stem,
         "inputs": [asdict(describe_port(port)) for port in graph.inputs],
         "outputs": [asdict(describe_port(port)) for port in graph.outputs],
         "weight_bytes": sum(layer["weight_bytes"] for layer in layers),
         "layers": layers,
+        "near_misses": describe_near_misses(graph),
         "totals": count(graph.operations),
         "multiplication_free": all(layer["multiplication_free"] for layer in layers),
     }

@@ -11,6 +11,7 @@ from tropc.frontend.loading import read_model
 from tropc.frontend.operators import inline_other_functions
 from tropc.frontend.shapes import ShapeOption, input_shapes
 from tropc.ir.graph import Graph
+from tropc.passes.fold_affine import fold_affine
 from tropc.passes.fuse import fuse
 
 
@@ -28,4 +29,4 @@ def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
         model = inline_other_functions(model) if model.functions else model
         shapes = input_shapes(model.graph, shape)
         graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
-    return fuse(graph)
+    return fuse(fold_affine(graph))

@@ -12,6 +12,7 @@ from tropc.frontend.oracle import Oracle
 from tropc.runtime import Network, load
 from tropc.runtime.arrays import read_inputs
 from tropc.runtime.manifest import DamagedFileError, Tensor, read_intact_file, read_manifest
+from tropc.runtime.network import IndexOutOfRangeError
 
 Sample = list[np.ndarray]
 
@@ -47,16 +48,31 @@ class Verification:
         return self.samples > 0 and not self.problems and not any(output.wrong for output in self.outputs)
 
 
+def _random_array(random: np.random.Generator, tensor: Tensor, batch: int, scale: float | None) -> np.ndarray:
+    """Floats are normal with deviation `scale`, or uniform. Wide integers may be indices, so stay small."""
+    shape, dtype = tensor.shape_at(batch), np.dtype(tensor.dtype)
+    if dtype.kind == "f":
+        return np.asarray(random.normal(0, scale, shape) if scale else random.random(shape), dtype)
+    end = 2 if dtype.kind == "b" else 256 if dtype.itemsize == 1 else 1 + int(scale or 0)
+    return np.asarray(random.integers(0, end, shape)).astype(dtype)
+
+
 def _generated(inputs: Sequence[Tensor], *, non_finite: bool) -> Iterator[Sample]:
     random = np.random.default_rng(0)
-    yield [random.random(tensor.shape_at(1), np.float32) for tensor in inputs]
-    for scale in _SCALES:
-        yield [random.normal(0, scale, tensor.shape_at(_BATCH)).astype(np.float32) for tensor in inputs]
+    for scale in (None, *_SCALES):
+        yield [_random_array(random, tensor, _BATCH if scale else 1, scale) for tensor in inputs]
     for special in (np.inf, -np.inf, np.nan) if non_finite else ():
-        sample = [random.standard_normal(tensor.shape_at(1), np.float32) for tensor in inputs]
+        sample = [_random_array(random, tensor, 1, 1.0) for tensor in inputs]
         for array in sample:
-            array.flat[random.integers(array.size)] = special
+            if array.dtype.kind == "f" and array.size:
+                array.flat[random.integers(array.size)] = special
         yield sample
+
+
+def _jittered(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    if array.dtype.kind != "f":
+        return array
+    return np.asarray(array * (1 + random.uniform(-INPUT_JITTER, INPUT_JITTER, array.shape)), array.dtype)
 
 
 def _from_file(path: str | PathLike[str], inputs: Sequence[Tensor]) -> Iterator[Sample]:
@@ -86,7 +102,7 @@ def _largest(array: np.ndarray) -> float:
 def _compare(comparison: OutputComparison, got: np.ndarray, want: np.ndarray, tolerance: float) -> None:
     comparison.values += want.size
     comparison.wrong += int(np.count_nonzero(~np.isclose(got, want, rtol=0, atol=tolerance, equal_nan=True)))
-    error = _largest(got.astype(float) - want)
+    error = _largest(got - want)
     if not comparison.error or error * comparison.tolerance > comparison.error * tolerance:
         comparison.error, comparison.tolerance = error, tolerance
 
@@ -98,9 +114,7 @@ def _check_sample(network: Network, oracle: Oracle, sample: Sample, result: Veri
         np.isfinite(array).all() for array in (*sample, *gots)
     )
     random = np.random.default_rng(result.samples)
-    jittered = [
-        np.asarray(a * (1 + random.uniform(-INPUT_JITTER, INPUT_JITTER, a.shape)), a.dtype) for a in sample
-    ]
+    jittered = [_jittered(array, random) for array in sample]
     wants, nearby = (
         oracle.run(dict(zip(oracle.input_names, arrays, strict=True)), non_finite=non_finite)
         for arrays in (sample, jittered)
@@ -111,6 +125,7 @@ def _check_sample(network: Network, oracle: Oracle, sample: Sample, result: Veri
             result.problems.append(f"output {comparison.name!r} is {list(got.shape)}, not {list(want.shape)}")
         else:
             relative = RELATIVE_TOLERANCE[network.manifest.precision]
+            got, want = got.astype(float), want.astype(float)
             _compare(comparison, got, want, relative * _largest(want) + _largest(near - want))
 
 
@@ -148,7 +163,11 @@ def verify(
     else:
         samples = _from_file(inputs, network.inputs)
     for sample in samples:
-        _check_sample(network, oracle, sample, result)
+        try:
+            _check_sample(network, oracle, sample, result)
+        except IndexOutOfRangeError:
+            if inputs is not None:
+                raise
         if result.problems:
             break
     return result

@@ -1,6 +1,5 @@
 """Compiled code against the NumPy formulas, on random layers and on non-finite values."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,19 +12,9 @@ from tests.random_layers import random_conv, random_matmul, side_by_side, sprink
 from tropc.frontend.operators import attach_functions
 from tropc.passes import slicing
 from tropc.passes.layouts.choice import layouts
-from tropc.runtime import host, load
+from tropc.runtime import load
 
-SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "3")))
 CASES_PER_MODEL = 8
-BUILDS = {
-    "native": {},
-    "arm": {"target": "arm"},
-    "zen5": {"target": "x86", "cpu": "znver5"},
-    "avx512": {"target": "x86", "cpu": "skylake-avx512"},
-    "avx2": {"target": "x86", "cpu": "haswell"},
-    "sse2": {"target": "x86", "cpu": "core2"},
-}
-NEEDS = {"zen5": "avx512", "avx512": "avx512", "avx2": "avx2"}
 # What to put into the run-time operands, and into what share of their elements.
 SPOILERS = [
     (None, 0),
@@ -57,19 +46,6 @@ def check_cases(bundle, cases, random):
                 np.testing.assert_array_equal(got, want, message)
             else:
                 np.testing.assert_allclose(got, want, rtol=1e-5, atol=2e-5, err_msg=message)
-
-
-@pytest.fixture(params=SEEDS)
-def random(request):
-    return np.random.default_rng(list(request.node.name.encode()))
-
-
-@pytest.fixture(params=BUILDS)
-def options(request):
-    needed = NEEDS.get(request.param)
-    if needed and not host.runs("x86_64", needed):
-        pytest.skip(f"neither this machine nor the emulator runs {needed}")
-    return BUILDS[request.param]
 
 
 @pytest.fixture(params=["cheapest", "arbitrary"])

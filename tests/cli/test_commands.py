@@ -147,7 +147,7 @@ def test_targets(tropc):
         ("compile cut.onnx", "cut.onnx is not an ONNX model, or is truncated"),
         ("compile x.npy", "x.npy is not an ONNX model"),
         ("inspect notes.txt", "notes.txt is not an ONNX model"),
-        ("compile erf.onnx -o BUNDLE", "operator Erf"),
+        ("compile tan.onnx -o BUNDLE", "operator Tan"),
         ("compile net.onnx --target riscv", "unknown target 'riscv'. The targets are native, x86, arm"),
         ("compile net.onnx --target arm --cpu cortexa53", "Did you mean cortex-a53"),
         ("compile net.onnx --target x86 --cpu cortex-a53", "target x86 has no CPU 'cortex-a53'"),
@@ -171,7 +171,7 @@ def test_targets(tropc):
 def test_refusals_are_short_and_change_nothing(tropc, save, bundle_copy, tmp_path, command, message):
     bundle, x = bundle_copy(), models.normal(1, 3, 13, 11)
     (tmp_path / "cut.onnx").write_bytes(save(models.paper_network(), "net.onnx").read_bytes()[:5000])
-    save(models.parse("m (float[2] x) => (float[2] y) { y = Erf (x) }"), "erf.onnx")
+    save(models.parse("m (float[2] x) => (float[2] y) { y = Tan (x) }"), "tan.onnx")
     (tmp_path / "notes.txt").write_text("Not a model.\n")
     for name, array in (("x", x), ("small", [1.0, 2.0]), ("huge", x.astype(float) * 1e60)):
         np.save(tmp_path / name, array)

@@ -1,91 +1,137 @@
-"""The IR's scalar functions on machine vectors.
-
-Nodes are constructed directly, because TVM's operators fold `x * 0` to 0, which is wrong for infinities.
-"""
+"""The IR's scalar functions on machine vectors."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial
+from typing import Any
 
+import numpy as np
 from tvm import tirx
 
-from tropc.backends.tir import Expr, lanes_of, splat
-from tropc.ir.expression import Expression, interpret
+from tropc.backends import elementary, tir
+from tropc.backends.tir import Block, Expr
+from tropc.backends.vectors import Vector
+from tropc.ir.expression import DTYPES, Expression, Literal, interpret
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import REDUCER_FUNCTION, Reducer
-
-Binary = Callable[[Expr, Expr], Expr]
-
-# The share of comparisons that best balances the pipes, measured on Zen 5.
-_INTEGER_SHARE = 0.6
 
 
-def _intrinsic(name: str) -> Callable[..., Expr]:
-    return lambda *operands: tirx.call_llvm_pure_intrin(operands[0].ty.dtype, name, *operands)
-
-
-def _is_number(operand: Expr) -> bool:
-    scalar = operand.value if isinstance(operand, tirx.Broadcast) else operand
+def _is_number(vector: Vector) -> bool:
+    scalar = vector.expr.value if isinstance(vector.expr, tirx.Broadcast) else vector.expr
     return isinstance(scalar, tirx.FloatImm) and not math.isnan(scalar.value)
 
 
-# TVM lowers these to `a > b ? a : b`, which is x86's instruction: the second operand wins if either is NaN.
-_SECOND_ON_NAN: dict[str, Binary] = {"maximum": tirx.Max, "minimum": tirx.Min}
+def _extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector:
+    if a.dtype != "float32":
+        return a.apply(tir.SECOND_ON_NAN[name], b)
+    if unit.propagates_nan:
+        return a.intrinsic(f"llvm.{name}", b)
+    a, b = (b, a) if _is_number(b) else (a, b)
+    result = a.apply(tir.SECOND_ON_NAN[name], b)
+    return result if _is_number(a) else a.equals(a).select(result, a)
 
 
-def _extremum(name: str, unit: VectorUnit) -> Binary:
-    def propagating_nan(a: Expr, b: Expr) -> Expr:
-        a, b = (b, a) if _is_number(b) else (a, b)
-        if _is_number(a) and not unit.propagates_nan:
-            return _SECOND_ON_NAN[name](a, b)
-        return _intrinsic(f"llvm.{name}")(a, b)
-
-    return propagating_nan
-
-
-def exact_functions(unit: VectorUnit) -> dict[str, Callable[..., Expr]]:
-    return {
-        "add": tirx.Add,
-        "subtract": tirx.Sub,
-        "multiply": tirx.Mul,
-        "divide": tirx.Div,
-        "maximum": _extremum("maximum", unit),
-        "minimum": _extremum("minimum", unit),
-        "less": tirx.LT,
-        "where": tirx.Select,
-        "negative": lambda a: tirx.Sub(splat(tirx.const(-0.0, "float32"), lanes_of(a)), a),
-        "absolute": _intrinsic("llvm.fabs"),
-    }
-
-
-def reduction(reducer: Reducer, unit: VectorUnit, *, may_meet_nan: bool) -> Binary:
-    """One step of a reduction. Where no NaN can appear, it is one instruction on every processor."""
-    name = REDUCER_FUNCTION[reducer]
-    if reducer == "sum" or may_meet_nan or unit.propagates_nan:
-        return exact_functions(unit)[name]
-    return _SECOND_ON_NAN[name]
-
-
-def extreme_of(values: Sequence[Expr], reducer: Reducer, unit: VectorUnit) -> Expr:
-    """The min or max of floats that are not NaN, sharing the work between float and integer pipes.
-
-    Among the bit patterns, the signed maximum is the largest float if any is positive, and the unsigned
-    minimum is if none is. So it is the larger of those two. For the smallest float, all of that is mirrored.
-    """
-    step = reduction(reducer, unit, may_meet_nan=False)
-    as_integers = int(len(values) * _INTEGER_SHARE) + 1
-    signed, unsigned = (tirx.Max, tirx.Min) if reducer == "max" else (tirx.Min, tirx.Max)
-    candidates = [
-        tirx.reinterpret("float32", reduce(pick, [tirx.reinterpret(dtype, v) for v in values[:as_integers]]))
-        for pick, dtype in ((signed, "int32"), (unsigned, "uint32"))
-    ]
-    return reduce(step, [*candidates, *values[as_integers:]])
-
-
-def compute(expression: Expression, operands: Sequence[Expr], lanes: int, unit: VectorUnit) -> Expr:
-    return interpret(
-        expression,
-        operands,
-        lambda literal: splat(tirx.const(float(literal.value), "float32"), lanes),
-        exact_functions(unit),
+def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> Vector:
+    """TVM tells LLVM that integers do not overflow. At twice the width they cannot, and LLVM narrows again."""
+    if a.dtype == "float32":
+        return a.apply(operation, b)
+    bits = np.iinfo(a.dtype).bits
+    signed, wide = (tir.vector_type(f"int{width}", a.lanes) for width in (bits, 2 * bits))
+    return a.apply(
+        lambda *pair: tirx.Cast(a.expr.ty, operation(*(tirx.Cast(wide, tirx.Cast(signed, v)) for v in pair))),
+        b,
     )
+
+
+def _negative(a: Vector) -> Vector:
+    return _wrapping(tirx.Sub, a.like(-0.0), a)
+
+
+def _divide(a: Vector, b: Vector) -> Vector:
+    if a.dtype == "float32":
+        return a / b
+    # x86 traps on a division by 0, and on the least integer divided by -1.
+    by_zero = b.equals(0)
+    if a.dtype.startswith("uint"):
+        return by_zero.select(0, a / by_zero.select(1, b))
+    negates = b.equals(-1)
+    return by_zero.select(0, negates.select(_negative(a), a / (by_zero | negates).select(1, b)))
+
+
+def _absolute(a: Vector) -> Vector:
+    return abs(a) if a.dtype == "float32" else (a < 0).select(_negative(a), a)
+
+
+def _convert(a: Vector, dtype: str) -> Vector:
+    if a.dtype == dtype:
+        return a
+    if dtype == "bool":
+        return ~a.equals(0)
+    if a.dtype == "bool":
+        return a.select(a.like(1, dtype), 0)
+    if a.dtype == "float32":
+        # Out of range, LLVM's conversion is undefined. Narrow types go through int32, and wrap.
+        limits = np.iinfo(dtype if np.dtype(dtype).itemsize >= 4 else "int32")
+        highest = float(np.nextafter(np.float32(limits.max), np.float32(0)))
+        a = a.equals(a).select(a.clamp(limits.min, highest), 0).cast(limits.dtype.name)
+    return a.cast(dtype)
+
+
+def _on_vectors(function: Callable[..., Vector]) -> Callable[..., Vector]:
+    """Gives an untyped literal the type of the operand beside it."""
+
+    def typed(*operands: Any) -> Vector:
+        sibling = next(operand for operand in reversed(operands) if isinstance(operand, Vector))
+        return function(*map(sibling.like, operands))
+
+    return typed
+
+
+def functions(unit: VectorUnit) -> dict[str, Callable[..., Vector]]:
+    table: dict[str, Callable[..., Vector]] = {
+        "add": partial(_wrapping, tirx.Add),
+        "subtract": partial(_wrapping, tirx.Sub),
+        "multiply": partial(_wrapping, tirx.Mul),
+        "divide": _divide,
+        "maximum": partial(_extremum, "maximum", unit),
+        "minimum": partial(_extremum, "minimum", unit),
+        "less": operator.lt,
+        "less_equal": operator.le,
+        "equal": lambda a, b: a.select(b, ~b) if a.dtype == "bool" else a.equals(b),
+        "where": Vector.select,
+        "negative": _negative,
+        "absolute": _absolute,
+        "and": operator.and_,
+        "or": operator.or_,
+        "not": operator.invert,
+        "floor": elementary.floor,
+        "ceil": elementary.ceil,
+        "round": elementary.round_to_even,
+        "sqrt": lambda a: a.intrinsic("llvm.sqrt"),
+        "exp": elementary.exp,
+        "log": elementary.log,
+        "tanh": elementary.tanh,
+        "erf": elementary.erf,
+        "power": elementary.power,
+        **{f"to_{dtype}": partial(_convert, dtype=dtype) for dtype in DTYPES},
+    }
+    return {name: _on_vectors(function) for name, function in table.items()}
+
+
+def compute(
+    block: Block,
+    expression: Expression,
+    operands: Sequence[tuple[Expr, np.dtype]],
+    lanes: int,
+    unit: VectorUnit,
+) -> Expr:
+    """Operands, each with its type in the IR, and the result are as memory holds them: a bool is a byte."""
+
+    def literal(literal: Literal) -> Any:
+        if literal.dtype is None:
+            return literal.value
+        return Vector(block, tir.splat(tir.constant(literal.value, literal.dtype), lanes))
+
+    vectors = [_convert(Vector(block, expr), dtype.name) for expr, dtype in operands]
+    result = interpret(expression, vectors, literal, functions(unit))
+    return _convert(result, tir.stored_type(np.dtype(result.dtype))).expr

@@ -11,10 +11,11 @@ from tvm.ir import TupleType
 from tropc.backends import tir
 from tropc.backends.map_schedule import assignment_loops
 from tropc.backends.pointer_walk import walk_pointers
+from tropc.backends.reduce_schedule import reduction_loops
 from tropc.backends.targets import InstructionSet
 from tropc.backends.tile_schedule import contraction_loops
 from tropc.ir.machine import VectorUnit
-from tropc.ir.program import Kernel, Nest
+from tropc.ir.program import Kernel, Nest, Part, Reduction
 
 # No simplifier runs here: TVM's rewrites assume that floats are finite.
 _TO_VECTORS = tvm.transform.Sequential(
@@ -28,15 +29,20 @@ _TO_VECTORS = tvm.transform.Sequential(
 
 
 def _function(symbol: str, kernel: Kernel, unit: VectorUnit) -> Any:
-    pointers = {buffer: tirx.Var("buffer", tir.pointer_type(str(buffer.dtype))) for buffer in kernel.buffers}
+    pointers = {
+        buffer: tirx.Var("buffer", tir.pointer_type(tir.stored_type(buffer.dtype)))
+        for buffer in kernel.buffers
+    }
     report = tirx.Var("report", tir.pointer_type("int32")) if kernel.reports_to else None
-    parts = [
-        contraction_loops(part, pointers, unit)
-        if isinstance(part, Nest)
-        else assignment_loops(part, pointers, unit, report)
-        for part in kernel.parts
-    ]
-    body = walk_pointers(tirx.stmt_seq(*parts))
+
+    def loops(part: Part) -> tir.Stmt:
+        if isinstance(part, Nest):
+            return contraction_loops(part, pointers, unit)
+        if isinstance(part, Reduction):
+            return reduction_loops(part, pointers, unit)
+        return assignment_loops(part, pointers, unit, report)
+
+    body = walk_pointers(tirx.stmt_seq(*map(loops, kernel.parts)))
     parameters = [*pointers.values(), *([] if report is None else [report])]
     return tirx.PrimFunc(parameters, body, ret_type=TupleType([])).with_attr("global_symbol", symbol)
 

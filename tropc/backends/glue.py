@@ -8,6 +8,7 @@ import jinja2
 
 from tropc.backends.symbols import Symbols
 from tropc.backends.targets import InstructionSet, Target
+from tropc.ir.expression import DTYPES
 from tropc.ir.program import Guard, Kernel, Program
 from tropc.ir.view import Buffer
 from tropc.passes.pack_constants import Constants
@@ -16,6 +17,7 @@ from tropc.runtime.manifest import Tensor
 from tropc.version import __version__
 
 ENTRY_POINTS = "entry-points.c"
+_C_TYPES = {dtype: f"{dtype}_t" for dtype in DTYPES} | {"float32": "float", "bool": "uint8_t"}
 
 
 def c_string(text: str) -> str:
@@ -31,6 +33,10 @@ def c_string(text: str) -> str:
 class _Port:
     id: str
     tensor: Tensor
+
+    @property
+    def type(self) -> str:
+        return _C_TYPES[self.tensor.dtype]
 
     @property
     def elements(self) -> int:
@@ -59,6 +65,8 @@ def _statements(
                 yield f"else {call(step.fast)}"
             else:
                 yield call(step)
+                if step.checks_indices:
+                    yield f"if (*{addresses[next(iter(step.buffers))]}) return TROPC_INDEX_OUT_OF_RANGE;"
 
 
 def c_sources(
@@ -77,8 +85,14 @@ def c_sources(
     ids = [port.id for port in input_ports + output_ports]
     addresses = (
         dict(zip(program.inputs + program.outputs, ids, strict=True))
-        | {buffer: f"(float *)(arena + {offset})" for buffer, offset in arena.offsets.items()}
-        | {buffer: f"(const float *)(weights + {offset})" for buffer, offset in constants.offsets.items()}
+        | {
+            buffer: f"({_C_TYPES[buffer.dtype.name]} *)(arena + {offset})"
+            for buffer, offset in arena.offsets.items()
+        }
+        | {
+            buffer: f"(const {_C_TYPES[buffer.dtype.name]} *)(weights + {offset})"
+            for buffer, offset in constants.offsets.items()
+        }
     )
     builds = [
         {
@@ -104,7 +118,7 @@ def c_sources(
         outputs=output_ports,
         batched=any(tensor.batched for tensor in inputs),
         parameters=", ".join(
-            [*(f"const float *{p.id}" for p in input_ports), *(f"float *{p.id}" for p in output_ports)]
+            [*(f"const {p.type} *{p.id}" for p in input_ports), *(f"{p.type} *{p.id}" for p in output_ports)]
         ),
         arguments=", ".join(ids),
         arena_bytes=arena.size,

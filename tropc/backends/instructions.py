@@ -40,17 +40,20 @@ _X86_HARMLESS = f"""
     vpmov([qdw][dwb]|m2[bwdq]|[bwdq]2m) v?pack[su]s(wb|dw) vp?(gather|scatter)[dq](p[sd]|[dq])
     vp?maskmov(p[sd]|[dq]) v?lddqu v?h(add|sub)ps v?addsubps v?pabs[bwdq] vfpclass[ps]s vrange[ps]s
     vpbroadcastm(b2q|w2d) vpro[lr]v?[dq] v?phminposuw kadd[bwdq] vzeroall bextr blsi blsr bswap bt[crs] cdq
-    cqo cwde sh[lr]d lzcnt tzcnt popcnt movbe
+    cqo cwde sh[lr]d lzcnt tzcnt popcnt movbe v?cvtt?(u?[dq]q|u?si|[ps][sd])2(u?[dq]q|u?si|[ps][sd])
+    v?(add|sub|min|max)[ps]d vperm(b|[it]2b) v?psign[bwd] v?p(add|sub)u?s[bw] vpmovu?s[qdw][dwb]
+    v?round[ps]s v?psadbw v?comiss v?ph(add|sub)[wd] v?pavg[bw]
 """
 _ARM_HARMLESS = r"""
-    adds? subs? negs? ands? orr orn eor bic mvn not cmp cmn tst ccmp ccmn csel cset csetm cs?inc cs?inv cs?neg
-    mov mov[ikz] movn mvni fmov [us]mov dup ins adrp? ls[lr] asr [us]bfx [us]bfiz bfi bfxil [us]xt[bhw] extr
-    b bl b\.[a-z][a-z] cbn?z tbn?z ret nop udf
-    (ld|st)(r|ur|p|np|[1-4]) ld[1-4]r ldu?rs?[bhw] stu?r[bh]
-    fadd fsub fneg fabs fabd fmax fmin fcm(eq|ge|gt|le|lt) fcmp fccmp fcsel
-    [us](max|min)[vp]? cm(eq|ge|gt|hi|hs|le|lt|tst) bsl bit bif
-    zip[12] uzp[12] trn[12] ext rev64 tbl xtn2? [us]shll2? shl [us]shr
-    abs add[pv] faddp f(max|min)[pv] fac(ge|gt) eon bics ror rev(16|32)? s[lr]i shrn2? [us]xtl2? tbx [us]?bfm
+    adds? subs? negs? ands? orr orn eor bic mvn not cmp cmn tst ccmp ccmn csel cset csetm cs?inc cs?inv
+    cs?neg mov mov[ikz] movn mvni fmov [us]mov dup ins adrp? ls[lr] asr [us]bfx [us]bfiz bfi bfxil
+    [us]xt[bhw] extr b bl b\.[a-z][a-z] cbn?z tbn?z ret nop udf
+    ldpsw (ld|st)(r|ur|p|np|[1-4]) ld[1-4]r
+    ldu?rs?[bhw] stu?r[bh] fadd fsub fneg fabs fabd fmax fmin fcm(eq|ge|gt|le|lt) fcmp fccmp fcsel
+    [us](max|min)[vp]? cm(eq|ge|gt|hi|hs|le|lt|tst) bsl bit bif zip[12] uzp[12] trn[12] ext rev64 tbl xtn2?
+    [us]shll2? shl [us]shr abs add[pv] faddp f(max|min)[pv] fac(ge|gt) eon bics ror rev(16|32)? s[lr]i
+    shrn2? [us]xtl2? tbx [us]?bfm fcvt(z[su]|[ln]2?)? [us]cvtf frint[mnpz] f(max|min)nm [us](add|sub)[lw]2?
+    [us]add[l][pv] [us]q(add|sub|xtu?n2?) [us]abd [us]sra [us]shl addhn2?
 """
 
 ARCHITECTURES = {

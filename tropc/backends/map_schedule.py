@@ -1,65 +1,25 @@
 """The CPU schedule for assignments: copies, fills, elementwise arithmetic and scans.
 
 Vectors run along the target's fastest axis. A source that is contiguous along another axis is read in
-blocks and transposed in registers; one with a short stride is read densely and thinned by a shuffle.
+blocks and transposed in registers.
 Tail policy: the last vector moves back to overlap its neighbour, so nothing outside a view is touched.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tvm import tirx
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
+from tropc.backends.loads import cover, load_row, load_transposed
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
+from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
 from tropc.ir.program import Assignment, Special
 from tropc.ir.view import Buffer, View
-from tropc.passes.staging import floor_power_of_two, move_width
+from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two, move_width
 
 _UNROLL = 4
-_SHORT_STRIDE = 4
-
-
-def _cover(extent: int, step: int, unroll: int, body: Callable[[Expr], Stmt]) -> Stmt:
-    """Run `body` at starts `step` apart until `extent` is covered."""
-    stride = step * unroll
-    rounds = extent // stride
-    statements = [body(min(start, extent - step)) for start in range(rounds * stride, extent, step)]
-    if rounds:
-        statements.insert(
-            0,
-            tir.loop(rounds, lambda i: tirx.stmt_seq(*(body(i * stride + k * step) for k in range(unroll)))),
-        )
-    return tirx.stmt_seq(*statements)
-
-
-def _load_row(memory: TirBuffer, start: Expr, stride: int, width: int) -> Expr:
-    if width == 1 or stride in (0, 1) or abs(stride) > _SHORT_STRIDE:
-        return tir.load(memory, start, width, stride)
-    lowest, span = min(0, (width - 1) * stride), (width - 1) * abs(stride) + 1
-    starts = [lowest + min(offset, span - width) for offset in range(0, span, width)]
-    lane_at = {first + lane: n * width + lane for n, first in enumerate(starts) for lane in range(width)}
-    vectors = [tir.load(memory, start + first, width) for first in starts]
-    return tir.shuffle(vectors, [lane_at[lane * stride] for lane in range(width)])
-
-
-def _load_transposed(
-    block: Block, memory: TirBuffer, start: Expr, stride: int, rows: int, width: int
-) -> list[Expr]:
-    """Each round moves even lanes to the first half and odd ones to the second; log2(rows) do it all."""
-    columns = [tir.load(memory, start + column * stride, rows) for column in range(width)]
-    joined = width // rows
-    vectors = [
-        block.bind(tir.shuffle(columns[i : i + joined], range(width))) for i in range(0, width, joined)
-    ]
-    for _ in range(rows.bit_length() - 1):
-        vectors = [
-            block.bind(tir.shuffle(vectors[i : i + 2], range(parity, 2 * width, 2)))
-            for parity in (0, 1)
-            for i in range(0, rows, 2)
-        ]
-    return vectors
 
 
 class Scan:
@@ -97,8 +57,24 @@ class Scan:
 
 def _transposed_axis(sources: Sequence[View], width: int) -> int | None:
     """An axis along which some source, scattered along the vector axis, is contiguous."""
-    scattered = [view for view in sources if width > 1 and abs(view.strides[-1]) > _SHORT_STRIDE]
+    scattered = [view for view in sources if width > 1 and abs(view.strides[-1]) > SHORT_STRIDE]
     return next((view.strides.index(1) for view in scattered if 1 in view.strides), None)
+
+
+def _look_up(
+    block: Block,
+    table: TirBuffer,
+    stride: int,
+    offsets: TirBuffer,
+    view: View,
+    indices: list[Expr],
+    width: int,
+) -> Expr:
+    """One offset serves the whole vector, unless the offsets change along it."""
+    at = tir.position(indices, view.strides)
+    if width > 1 and view.strides[-1]:
+        return tirx.BufferLoad(table, [block.bind(load_row(offsets, at, view.strides[-1], width))])
+    return load_row(block.memory_at(tir.address(table, block.bind(tir.load(offsets, at)))), 0, stride, width)
 
 
 def assignment_loops(
@@ -108,7 +84,7 @@ def assignment_loops(
     assignment = assignment.simplified()
     first = assignment.views[0]
     width = move_width(first, unit)
-    row_axis = _transposed_axis(assignment.sources, width)
+    row_axis = None if assignment.offsets else _transposed_axis(assignment.sources, width)
     if row_axis is None:
         rows, views = 1, [view.repeat(first.rank - 1, 1) for view in assignment.views]
     else:
@@ -120,19 +96,26 @@ def assignment_loops(
     outside = Block()
     target = outside.declare(assignment.target, pointers) if assignment.target else None
     sources = [(view, outside.declare(view, pointers)) for view in assignment.sources]
+    offsets = outside.declare(assignment.offsets, pointers) if assignment.offsets else None
     scanner = None if report is None else Scan(outside, width)
 
     def load_rows(block: Block, view: View, memory: TirBuffer, indices: list[Expr]) -> list[Expr]:
         start, (row_stride, stride) = tir.position(indices, view.strides), view.strides[-2:]
-        if rows > 1 and row_stride == 1 and abs(stride) > _SHORT_STRIDE:
-            return _load_transposed(block, memory, start, stride, rows, width)
-        return [block.bind(_load_row(memory, start + row * row_stride, stride, width)) for row in range(rows)]
+        if assignment.offsets:
+            table = block.memory_at(tir.address(memory, start))
+            return [_look_up(block, table, stride, offsets, assignment.offsets, indices, width)]
+        if rows > 1 and row_stride == 1 and abs(stride) > SHORT_STRIDE:
+            return load_transposed(block, memory, start, stride, rows, width)
+        return [block.bind(load_row(memory, start + row * row_stride, stride, width)) for row in range(rows)]
 
     def one_block(indices: list[Expr]) -> Stmt:
         block = Block()
         loaded = [load_rows(block, view, memory, indices) for view, memory in sources]
         for row in range(rows):
-            value = compute(assignment.expression, [vectors[row] for vectors in loaded], width, unit)
+            operands = [
+                (vectors[row], v.buffer.dtype) for vectors, (v, _) in zip(loaded, sources, strict=True)
+            ]
+            value = compute(block, assignment.expression, operands, width, unit)
             if scanner:
                 scanner.include(block, value)
             if assignment.target:
@@ -141,15 +124,19 @@ def assignment_loops(
         return block.finish()
 
     *outer, row_extent, extent = views[0].shape
-    unroll = _UNROLL if rows == 1 else 1
+    # Long expressions hide the loop's overhead without help.
+    together = _UNROLL if rows == 1 and len(calls(assignment.expression)) < _UNROLL else 1
 
     def one_plane(indices: list[Expr]) -> Stmt:
-        return _cover(
-            row_extent,
-            rows,
-            1,
-            lambda row: _cover(extent, width, unroll, lambda at: one_block([*indices, row, at])),
-        )
+        def one_band(row: list[Expr]) -> Stmt:
+            return cover(
+                extent,
+                width,
+                together,
+                lambda starts: tirx.stmt_seq(*(one_block([*indices, *row, s]) for s in starts)),
+            )
+
+        return cover(row_extent, rows, 1, one_band)
 
     outside.add(tir.loops(outer, one_plane))
     if scanner:

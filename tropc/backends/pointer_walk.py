@@ -34,6 +34,8 @@ def _walk(loop: Stmt) -> Stmt:
 
     def rebased(memory: TirBuffer, index: Expr) -> tuple[TirBuffer, list[Expr]]:
         is_ramp = isinstance(index, tirx.Ramp)
+        if memory.scope() == "local" or (not is_ramp and tir.lanes_of(index) > 1):  # registers, or a gather
+            return memory, [index]
         stride, rest = tvm.sym.detect_linear_equation(index.base if is_ramp else index, [loop.loop_var])
         rest = tirx.Ramp(rest, index.stride, index.lanes) if is_ramp else rest
         return (walker(memory, int(stride)), [rest]) if int(stride) else (memory, [index])

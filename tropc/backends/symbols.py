@@ -1,7 +1,6 @@
 """Name the kernels of a program. Those that differ only in where their pointers point share a function."""
 
 from dataclasses import replace
-from typing import Any
 
 from tropc.backends.targets import InstructionSet
 from tropc.ir.program import Kernel, Program, kernels_of
@@ -16,7 +15,7 @@ def _on_parameters(kernel: Kernel) -> Kernel:
     def relative(view: View) -> View:
         return replace(view, buffer=parameters[view.buffer], offset=view.offset - origins[view.buffer])
 
-    parts: Any = tuple(part.with_views(list(map(relative, part.views))) for part in kernel.parts)
+    parts = tuple(part.with_views(list(map(relative, part.views))) for part in kernel.parts)
     return Kernel(parts, kernel.reports_to and "any")
 
 

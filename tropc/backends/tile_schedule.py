@@ -17,6 +17,7 @@ from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
 from tropc.backends.tir import Block, Expr, Stmt
 from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import FLOAT32
 from tropc.ir.program import Nest
 from tropc.ir.view import Buffer
 from tropc.passes.tiling import tile_regions, vector_count
@@ -116,7 +117,7 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
                 values += [
                     tir.load(m, tir.position(here, v.strides), lanes, int(v.varies(axis))) for v, m in extras
                 ]
-                value = compute(region.epilogue, values, lanes, unit)
+                value = compute(block, region.epilogue, [(value, FLOAT32) for value in values], lanes, unit)
                 stored = value if count == lanes else tir.shuffle([value], range(count))
                 block.add(tir.store(target[1], tir.position(here, target[0].strides), stored))
         return block.finish()

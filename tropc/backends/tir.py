@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
@@ -15,9 +16,27 @@ TirBuffer = Any
 
 _UNBOUNDED = 2**31 - 1
 
+# TVM lowers these to `a > b ? a : b`, which is x86's instruction: the second operand wins if either is NaN.
+SECOND_ON_NAN = {"maximum": tirx.Max, "minimum": tirx.Min}
+
 
 def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def stored_type(dtype: np.dtype) -> str:
+    return "uint8" if dtype == np.bool_ else dtype.name
+
+
+def constant(value: float, dtype: str) -> Expr:
+    if dtype == "uint64":  # TVM's integer constants are signed
+        return tirx.Cast(dtype, tirx.const(int(np.uint64(value).astype(np.int64)), "int64"))
+    with np.errstate(over="ignore"):
+        return tirx.const(np.dtype(dtype).type(value).item(), dtype)
+
+
+def intrinsic(name: str) -> Callable[..., Expr]:
+    return lambda *operands: tirx.call_llvm_pure_intrin(operands[0].ty.dtype, name, *operands)
 
 
 def pointer_type(dtype: str) -> PointerType:
@@ -26,6 +45,10 @@ def pointer_type(dtype: str) -> PointerType:
 
 def splat(scalar: Expr, lanes: int) -> Expr:
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def element_type(vector: Expr) -> str:
+    return str(vector.ty.dtype).partition("x")[0]
 
 
 def lanes_of(vector: Expr) -> int:
@@ -43,8 +66,8 @@ def load(buffer: TirBuffer, index: Expr, lanes: int = 1, stride: int = 1) -> Exp
     return tirx.BufferLoad(buffer, [_span(index, lanes, stride)])
 
 
-def store(buffer: TirBuffer, index: Expr, value: Expr) -> Stmt:
-    return tirx.BufferStore(buffer, value, [_span(index, lanes_of(value))])
+def store(buffer: TirBuffer, index: Expr, value: Expr, stride: int = 1) -> Stmt:
+    return tirx.BufferStore(buffer, value, [_span(index, lanes_of(value), stride)])
 
 
 def address(buffer: TirBuffer, index: Expr) -> Expr:
@@ -84,9 +107,12 @@ class Block:
         self._statements.extend(statements)
 
     def bind(self, value: Expr) -> Expr:
-        name = tirx.Var("v", value.ty)
-        self.add(tirx.Bind(name, value))
-        return name
+        """Compute `value` once. TVM's own `Bind` would show it to a simplifier that fails on vectors."""
+        if element_type(value) == "bool":  # memory would widen it to bytes, and comparisons are short
+            return value
+        register = self.local(lanes_of(value), element_type(value))
+        self.add(store(register, 0, value))
+        return load(register, 0, lanes_of(value))
 
     def local(self, size: int, dtype: str) -> TirBuffer:
         """A small array. Indexed by constants alone, it ends up in registers."""

@@ -13,7 +13,7 @@ from rich.text import Text
 Report = dict[str, Any]
 Lines = Iterator[RenderableType]
 
-_SUMMARY_ROWS = 14
+_SUMMARY_ROWS, _SUMMARY_MISSES = 14, 3
 _PIPE_WIDTH = 200
 _COUNTED = ("add", "compare", "multiply")
 
@@ -85,7 +85,7 @@ def _layer_table(layers: list[Report], most: int) -> Table:
     return _table(["layer", "op"], ["output", *_COUNTED, "weights", "mul-free"], rows)
 
 
-def _overview(report: Report, most_rows: int) -> Lines:
+def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
     from tropc.runtime.manifest import Tensor  # brings NumPy, which `--help` can do without
 
     inputs, outputs = (
@@ -94,6 +94,11 @@ def _overview(report: Report, most_rows: int) -> Lines:
     )
     yield _text(f"{report['name']}: {inputs} -> {outputs}", "bold")
     yield _layer_table(report["layers"], most_rows)
+    misses = report["near_misses"]
+    for miss in misses[:most_misses]:
+        yield _text(f"Not lifted: {miss['name']}: {miss['reason']}", "yellow")
+    if rest := misses[most_misses:]:
+        yield _text(f"Not lifted: {len(rest)} more; see tropc inspect", "yellow")
     if "arena_bytes" in report:
         target = " ".join(filter(None, (report["target"], report["cpu"])))
         yield _text(
@@ -103,11 +108,11 @@ def _overview(report: Report, most_rows: int) -> Lines:
 
 
 def inspected(report: Report) -> Lines:
-    return _overview(report, len(report["layers"]))
+    return _overview(report, len(report["layers"]), len(report["near_misses"]))
 
 
 def compiled(report: Report) -> Lines:
-    yield from _overview(report, _SUMMARY_ROWS)
+    yield from _overview(report, _SUMMARY_ROWS, _SUMMARY_MISSES)
     ordinary = [layer["name"] for layer in report["layers"] if not layer["multiplication_free"]]
     named = ", ".join(ordinary[:3]) + (f" and {len(ordinary) - 3} more" if ordinary[3:] else "")
     verdict = (

@@ -5,7 +5,15 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tropc.ir.expression import FUNCTIONS, Expression, calls
-from tropc.ir.operations import REDUCER_FUNCTION, Contraction, Convolution, Elementwise, Operation, Reduce
+from tropc.ir.operations import (
+    REDUCER_FUNCTION,
+    Contraction,
+    Convolution,
+    Elementwise,
+    Gather,
+    Operation,
+    Reduce,
+)
 
 KINDS = ("add", "compare", "multiply", "shift", "other")
 
@@ -42,6 +50,9 @@ def count(operations: Iterable[Operation]) -> dict[str, int]:
 
 
 def multiplies(op: Operation) -> bool:
+    """Whether it needs multiply instructions, for its arithmetic or to turn indices into addresses."""
+    if isinstance(op, Gather):
+        return op.indices.data is None
     return any(
         FUNCTIONS[function].multiplies and times for function, times in _functions_per_element(op).items()
     )

@@ -1,5 +1,6 @@
 """The lowered form: a sequence of steps, each a few loop nests over strided views."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntFlag
@@ -7,7 +8,7 @@ from enum import IntFlag
 import numpy as np
 
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
-from tropc.ir.operations import Arithmetic, Shape
+from tropc.ir.operations import Arithmetic, Reducer, Shape
 from tropc.ir.view import Buffer, View, coalesce
 
 Rewrite = Callable[[View], View]
@@ -34,29 +35,63 @@ class Special(IntFlag):
 
 @dataclass(frozen=True)
 class Assignment:
-    """`target = expression(*sources)` for each element. Without a target, the sources are only scanned."""
+    """`target = expression(*sources)` for each element. Without a target, the sources are only scanned.
+
+    With `offsets`, each element of the one source is read that many elements further on.
+    """
 
     target: View | None
     expression: Expression
     sources: tuple[View, ...]
+    offsets: View | None = None
 
     @property
     def views(self) -> tuple[View, ...]:
-        return self.sources if self.target is None else (self.target, *self.sources)
+        return tuple(view for view in (self.target, *self.sources, self.offsets) if view)
 
     @property
     def multiplies(self) -> bool:
         return has_multiply(self.expression)
 
     def with_views(self, views: Sequence[View]) -> "Assignment":
-        if self.target is None:
-            return replace(self, sources=tuple(views))
-        return replace(self, target=views[0], sources=tuple(views[1:]))
+        sources = list(views)
+        target, offsets = sources.pop(0) if self.target else None, sources.pop() if self.offsets else None
+        return replace(self, target=target, sources=tuple(sources), offsets=offsets)
 
     def simplified(self) -> "Assignment":
         """The fewest loops, in the memory order of the first view, and at least one."""
         views = coalesce([view.permute(self.views[0].order) for view in self.views])
         return self.with_views([view if view.rank else view.repeat(0, 1) for view in views])
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`target = epilogue(reducer of expression(*sources), *extras)`, over all but the first `kept_axes`."""
+
+    reducer: Reducer
+    kept_axes: int
+    target: View
+    expression: Expression
+    sources: tuple[View, ...]
+    epilogue: Expression = IDENTITY
+    extras: tuple[View, ...] = ()
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.target, *self.sources, *self.extras)
+
+    @property
+    def multiplies(self) -> bool:
+        reduces = self.target.size > math.prod(self.target.shape[: self.kept_axes])
+        return (
+            (self.reducer == "product" and reduces)
+            or has_multiply(self.expression)
+            or has_multiply(self.epilogue)
+        )
+
+    def with_views(self, views: Sequence[View]) -> "Reduction":
+        count = 1 + len(self.sources)
+        return replace(self, target=views[0], sources=tuple(views[1:count]), extras=tuple(views[count:]))
 
 
 @dataclass(frozen=True)
@@ -143,6 +178,9 @@ class Nest:
         return nest.rewrite(merged.__getitem__)
 
 
+Part = Assignment | Reduction | Nest
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One compiled function, called with a pointer to each buffer that it touches.
@@ -150,8 +188,9 @@ class Kernel:
     With `reports_to`, it also reports the `Special` values that it read, as those of that operand.
     """
 
-    parts: tuple[Assignment, ...] | tuple[Nest, ...]
+    parts: tuple[Part, ...]
     reports_to: str | None = None
+    checks_indices: bool = False  # if so, it writes one int32, and anything but 0 ends the run with an error
 
     @property
     def buffers(self) -> dict[Buffer, int]:

@@ -1,25 +1,92 @@
 """Turn a graph into a program, giving each contraction the layout with the fewest estimated cycles.
 
-A result stays in the layout that computed it. Reshapes and transposes only change views where they can.
+A result stays in the layout that computed it. Moves only change views where they can.
 """
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tropc.errors import TropcError
+from tropc.ir.expression import IDENTITY, call
 from tropc.ir.graph import Graph
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import Contraction, Elementwise, Operation, Pad, Reshape, Transpose
-from tropc.ir.program import Assignment, Layer, Program
-from tropc.ir.view import Storage, View
+from tropc.ir.operations import (
+    Concat,
+    Contraction,
+    Elementwise,
+    Gather,
+    Operation,
+    Pad,
+    Reduce,
+    Reshape,
+    Restride,
+    Transpose,
+)
+from tropc.ir.program import Assignment, Kernel, Layer, Program, Reduction, kernels_of
+from tropc.ir.view import Storage, View, coalesce
 from tropc.passes.guard import guarded_steps
-from tropc.passes.placement import Placement
+from tropc.passes.placement import Placement, places_of_parts
 from tropc.passes.slicing import sliced_layouts
 from tropc.passes.staging import Stager, copy
+
+# Kernels index with 32 bits.
+MAX_BUFFER_ELEMENTS = 2**30
+_INT32 = np.dtype(np.int32)
+
+
+def _largest(views: Iterable[View]) -> View:
+    return max(views, key=lambda view: view.distinct().size)
+
+
+def _copy_unless_there(target: View, source: View, stager: Stager) -> None:
+    if target.size and target.broadcast(target.shape) != source.broadcast(source.shape):
+        stager.emit(copy(target, source))
 
 
 def _elementwise(op: Elementwise, placement: Placement, stager: Stager) -> View:
     sources = tuple(placement[value].broadcast(op.output.shape) for value in op.operands)
-    largest = max(sources, key=lambda view: view.distinct().size)
-    target = placement.destination(op.output, largest.order)
+    target = placement.destination(op.output, _largest(sources).order)
     stager.emit(Assignment(target, op.expression, sources))
     return target
+
+
+def _in_fewest_loops(reduction: Reduction) -> Reduction:
+    """There stays at least one axis of each kind."""
+    reduced_done = coalesce(reduction.views, reduction.kept_axes)
+    views = coalesce(reduced_done, 0, reduction.kept_axes)
+    kept = reduction.kept_axes + views[0].rank - reduced_done[0].rank
+    views = [view if view.rank > kept else view.repeat(kept, 1) for view in views]
+    views = [view if kept else view.repeat(0, 1) for view in views]
+    return replace(reduction.with_views(views), kept_axes=max(1, kept))
+
+
+def _reduce(op: Reduce, placement: Placement, stager: Stager) -> View:
+    domain = op.domain
+    sources = [placement[value].broadcast(domain) for value in op.operands]
+    order = _largest(sources).order
+    kept, reduced = ([axis for axis in order if (axis in op.axes) == wanted] for wanted in (False, True))
+    output_axes = list(range(len(domain))) if len(op.output.shape) == len(domain) else sorted(kept)
+    result = placement.destination(
+        op.output, [output_axes.index(a) for a in reduced + kept if a in output_axes]
+    )
+
+    def like_result(view: View) -> View:
+        kept_only = view.broadcast(op.output.shape).permute([output_axes.index(axis) for axis in kept])
+        return kept_only.repeat(len(kept), *(domain[axis] for axis in reduced))
+
+    reduction = Reduction(
+        op.reducer,
+        len(kept),
+        like_result(result),
+        op.expression,
+        tuple(view.permute(kept + reduced) for view in sources),
+        op.epilogue,
+        tuple(like_result(placement[value]) for value in op.extras),
+    )
+    stager.emit(_in_fewest_loops(reduction))
+    return result
 
 
 def _reshape(op: Reshape, placement: Placement, stager: Stager) -> View:
@@ -41,39 +108,103 @@ def _pad(op: Pad, placement: Placement, stager: Stager) -> View:
     return stager.pad(source, frame, op.pads, op.mode, op.value)
 
 
+def _concat(op: Concat, placement: Placement, stager: Stager) -> View:
+    sources = [placement[part] for part in op.parts]
+    whole = placement.destination(op.output, _largest(sources).order)
+    for place, source in zip(places_of_parts(op, whole), sources, strict=True):
+        _copy_unless_there(place, source, stager)
+    return whole
+
+
+def _checked_offsets(indices: View, extent: int, stride: int, stager: Stager) -> View:
+    index = call("to_int64", IDENTITY)
+    outside = call("to_int32", call("or", call("less", index, -extent), call("less_equal", extent, index)))
+    flag = View.allocate((), Storage.ARENA, dtype=_INT32).broadcast(indices.shape)
+    stager.kernels.append(
+        Kernel((_in_fewest_loops(Reduction("max", 0, flag, outside, (indices,))),), checks_indices=True)
+    )
+
+    index = call("to_int32", IDENTITY)
+    from_start = call("where", call("less", index, 0), call("add", index, extent), index)
+    offsets = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
+    stager.emit(Assignment(offsets, call("multiply", from_start, stride), (indices,)))
+    return offsets
+
+
+def _gather(op: Gather, placement: Placement, stager: Stager) -> View:
+    source, axis, count = placement[op.x], op.axis, len(op.indices.shape)
+    if op.indices.data is None:
+        offsets = _checked_offsets(placement[op.indices], source.shape[axis], source.strides[axis], stager)
+    else:
+        offsets = View.of(np.asarray(op.indices.data.astype(np.int64) * source.strides[axis], _INT32))
+
+    def in_output(source_axis: int) -> Sequence[int]:
+        return (
+            range(axis, axis + count)
+            if source_axis == axis
+            else [source_axis + (count - 1) * (source_axis > axis)]
+        )
+
+    target = placement.destination(op.output, [place for each in source.order for place in in_output(each)])
+    table = source.with_axes(axis, axis + 1, op.indices.shape, [0] * count)
+    offsets = offsets.repeat(count, *source.shape[axis + 1 :]).broadcast(op.output.shape)
+    stager.emit(Assignment(target, IDENTITY, (table,), offsets))
+    return target
+
+
+def _lower_without_layout(op: Operation, placement: Placement, stager: Stager) -> View:
+    match op:
+        case Elementwise():
+            return _elementwise(op, placement, stager)
+        case Reduce():
+            return _reduce(op, placement, stager)
+        case Reshape():
+            return _reshape(op, placement, stager)
+        case Transpose():
+            return placement[op.x].permute(op.order)
+        case Restride():
+            return placement[op.x].restride(op.output.shape, op.starts, op.steps)
+        case Pad():
+            return _pad(op, placement, stager)
+        case Concat():
+            return _concat(op, placement, stager)
+        case Gather():
+            return _gather(op, placement, stager)
+    raise TypeError(op)
+
+
 def _lower_operation(op: Operation, placement: Placement, unit: VectorUnit) -> Layer:
     if isinstance(op, Contraction):
         layouts, placement[op.output] = sliced_layouts(op, placement, unit)
-        steps = tuple(step for layout in layouts for step in guarded_steps(layout, unit))
-        return Layer(steps, layouts[0].schedule)
-    stager = Stager(unit)
-    match op:
-        case Elementwise():
-            placement[op.output] = _elementwise(op, placement, stager)
-        case Reshape():
-            placement[op.output] = _reshape(op, placement, stager)
-        case Transpose():
-            placement[op.output] = placement[op.x].permute(op.order)
-        case Pad():
-            placement[op.output] = _pad(op, placement, stager)
-    return Layer(tuple(stager.kernels))
-
-
-def _same_elements(a: View, b: View) -> bool:
-    return a.broadcast(a.shape) == b.broadcast(b.shape)
+        layer = Layer(
+            tuple(step for layout in layouts for step in guarded_steps(layout, unit)), layouts[0].schedule
+        )
+    else:
+        stager = Stager(unit)
+        placement[op.output] = _lower_without_layout(op, placement, stager)
+        layer = Layer(tuple(stager.kernels))
+    largest = max((buffer.size for kernel in kernels_of(layer.steps) for buffer in kernel.buffers), default=0)
+    if largest > MAX_BUFFER_ELEMENTS:
+        raise TropcError(
+            f"node {op.name!r} ({op.kind}) needs a tensor of {largest:,} elements, and the limit is "
+            f"{MAX_BUFFER_ELEMENTS:,}. Compile the model for a smaller input."
+        )
+    return layer
 
 
 def lower(graph: Graph, unit: VectorUnit) -> Program:
     inputs, outputs = (
-        [(port.value, View.allocate(port.value.shape, Storage.CALLER)) for port in ports]
+        [
+            (port.value, View.allocate(port.value.shape, Storage.CALLER, dtype=port.value.dtype))
+            for port in ports
+        ]
         for ports in (graph.inputs, graph.outputs)
     )
     placement = Placement(dict(inputs), dict(outputs), graph.operations)
     layers = tuple(_lower_operation(op, placement, unit) for op in graph.operations)
     closing = Stager(unit)
     for value, output in outputs:
-        if not _same_elements(placement[value], output):
-            closing.emit(copy(output, placement[value]))
+        _copy_unless_there(output, placement[value], closing)
     return Program(
         inputs=tuple(view.buffer for _, view in inputs),
         outputs=tuple(view.buffer for _, view in outputs),

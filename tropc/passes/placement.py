@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
-from tropc.ir.operations import Convolution, Operation, Pad, Pads, Reshape, Transpose, Value
+from tropc.ir.operations import FLOAT32, Concat, Convolution, Operation, Pad, Pads, Reshape, Transpose, Value
 from tropc.ir.view import Storage, View
 from tropc.passes.staging import interior, padded_shape
 
@@ -21,12 +22,21 @@ def border_of(operation: Operation) -> Pads | None:
     return None
 
 
-def allocate_activation(shape: Sequence[int], order: Sequence[int], storage: Storage = Storage.ARENA) -> View:
+def allocate_activation(
+    shape: Sequence[int], order: Sequence[int], storage: Storage = Storage.ARENA, dtype: np.dtype = FLOAT32
+) -> View:
     """A buffer for `shape`. Channels-last rows get a cache line of slack where they would alias."""
     pitched = list(shape)
     if order and order[-1] != len(shape) - 1 and shape[order[-1]] * 4 % _ALIASING_PITCH == 0:
         pitched[order[-1]] += _CACHE_LINE // 4
-    return replace(View.allocate(pitched, storage, order), shape=tuple(shape))
+    return replace(View.allocate(pitched, storage, order, dtype), shape=tuple(shape))
+
+
+def places_of_parts(operation: Concat, whole: View) -> list[View]:
+    extents = [part.shape[operation.axis] for part in operation.parts]
+    return [
+        whole.narrow(operation.axis, end - n, n) for n, end in zip(extents, accumulate(extents), strict=True)
+    ]
 
 
 class Placement:
@@ -50,6 +60,9 @@ class Placement:
             self._homes.setdefault(operation.x, home.permute(np.argsort(operation.order).tolist()))
         elif home and isinstance(operation, Reshape) and (source := home.reshape(operation.x.shape)):
             self._homes.setdefault(operation.x, source)
+        elif home and isinstance(operation, Concat):
+            for part, place in zip(operation.parts, places_of_parts(operation, home), strict=True):
+                self._homes.setdefault(part, place)
 
     def __getitem__(self, value: Value) -> View:
         if value not in self._views and value.data is not None:
@@ -71,8 +84,8 @@ class Placement:
             return self._homes[value]
         padder = self._padders.get(value)
         if padder is None or (border := border_of(padder)) is None:
-            return allocate_activation(value.shape, order)
-        frame = allocate_activation(padded_shape(value.shape, border), order)
+            return allocate_activation(value.shape, order, dtype=value.dtype)
+        frame = allocate_activation(padded_shape(value.shape, border), order, dtype=value.dtype)
         view = interior(frame, border)
         self._frames[view] = padder, frame
         return view

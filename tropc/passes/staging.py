@@ -9,12 +9,13 @@ import numpy as np
 from tropc.ir.expression import IDENTITY, Literal
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import PadMode, Pads
-from tropc.ir.program import Assignment, Kernel
+from tropc.ir.program import Assignment, Kernel, Part
 from tropc.ir.view import Storage, View
 
 # Cycles to move 64 bytes, by how many the copy writes: each level of cache, then memory.
 _LINE_CYCLES = ((16 << 10, 0.5), (256 << 10, 2.0), (4 << 20, 6.0), (math.inf, 14.0))
 _CALL_CYCLES = 10
+SHORT_STRIDE = 4  # up to this, loading everything and shuffling beats loading element by element
 
 
 def floor_power_of_two(n: int) -> int:
@@ -78,7 +79,7 @@ def _assignment_cycles(assignment: Assignment, unit: VectorUnit) -> float:
     return vectors * (1 + shuffles / 2) + first.size / 16 * per_line
 
 
-def _cycles(parts: Sequence[object], unit: VectorUnit) -> float:
+def _cycles(parts: Sequence[Part], unit: VectorUnit) -> float:
     return sum(_assignment_cycles(part, unit) for part in parts if isinstance(part, Assignment))
 
 
@@ -93,16 +94,16 @@ class Stager:
     def storage_for(source: View) -> Storage:
         return Storage.CONSTANT if source.buffer.storage is Storage.CONSTANT else Storage.ARENA
 
-    def emit(self, *assignments: Assignment) -> None:
-        if assignments:
-            self.kernels.append(Kernel(assignments))
+    def emit(self, *parts: Part) -> None:
+        if parts:
+            self.kernels.append(Kernel(parts))
 
     def cycles(self) -> float:
         run_time = (k for k in self.kernels if k.parts[0].views[0].buffer.storage is not Storage.CONSTANT)
         return sum(_CALL_CYCLES + _cycles(kernel.parts, self.unit) for kernel in run_time)
 
     def dense(self, source: View, order: Sequence[int] | None = None) -> View:
-        target = View.allocate(source.shape, self.storage_for(source), order)
+        target = View.allocate(source.shape, self.storage_for(source), order, source.buffer.dtype)
         self.emit(copy(target, source))
         return target
 

@@ -16,12 +16,16 @@ _SIGNATURE = b"written by tropc"
 
 
 def _as_input(array: np.ndarray, tensor: Tensor, path: Path) -> np.ndarray:
-    """NumPy saves float64 unless told otherwise, so a file's numbers are rounded to the input's type."""
-    try:
-        with np.errstate(over="raise"):
-            return array.astype(tensor.dtype, casting="same_kind")
-    except (TypeError, FloatingPointError, AttributeError) as error:
-        raise TropcError(f"{path}: the values for input {tensor.name!r} do not fit {tensor.dtype}") from error
+    """NumPy saves 64-bit numbers unless told otherwise. Floats may round, but nothing else may change."""
+    unfit = TropcError(f"{path}: the values for input {tensor.name!r} do not fit {tensor.dtype}")
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+        raise unfit
+    with np.errstate(all="ignore"):
+        converted = array.astype(tensor.dtype)
+    kept = np.isinf(converted) == np.isinf(array) if converted.dtype.kind == "f" else converted == array
+    if not kept.all():
+        raise unfit
+    return converted
 
 
 def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.ndarray]:

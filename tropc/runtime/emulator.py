@@ -59,7 +59,7 @@ _MACHINES = {
 
 
 def _whole_pages(size: int) -> int:
-    return size + -size % _PAGE
+    return max(_PAGE, size + -size % _PAGE)
 
 
 class EmulatorDevice:

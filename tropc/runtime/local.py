@@ -16,10 +16,8 @@ _addressof = ctypes.addressof
 
 def _address(array: np.ndarray) -> int:
     try:
-        return _addressof(
-            _borrow(array)
-        )  # several times quicker than array.ctypes, but needs a writable array
-    except TypeError:
+        return _addressof(_borrow(array))  # several times quicker than array.ctypes, but needs writable bytes
+    except (TypeError, ValueError):
         return array.ctypes.data
 
 

@@ -51,6 +51,7 @@ class Manifest:
     arena_bytes: int
     weight_bytes: int
     layers: list[dict[str, Any]]
+    near_misses: list[dict[str, str]]
     totals: dict[str, int]
     multiplication_free: bool
     # The functions that may hold multiplies. The audit fails on one anywhere else.

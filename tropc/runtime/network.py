@@ -14,7 +14,11 @@ from tropc.runtime.local import LocalDevice
 from tropc.runtime.manifest import Manifest, Tensor, read_intact_file, read_manifest
 
 DEVICES = ("local", "emulator")
-_UNSUPPORTED_CPU = 2  # TROPC_UNSUPPORTED_CPU in the header
+_UNSUPPORTED_CPU, _INDEX_OUT_OF_RANGE = 2, 4  # `tropc_status` in the header
+
+
+class IndexOutOfRangeError(TropcError):
+    """The inputs led a Gather node beyond its axis."""
 
 
 class Device(Protocol):
@@ -45,8 +49,10 @@ class Network:
         self._run = device.run
         self._pool = ThreadPoolExecutor(threads) if threads > 1 else None
         # The usual call, one array in and one out at batch 1, is recognised with a few comparisons.
-        self._input_shape = self.inputs[0].shape_at(1) if len(self.inputs) == len(self.outputs) == 1 else None
-        self._output_shape, self._dtype = self.outputs[0].shape_at(1), np.dtype(self.outputs[0].dtype)
+        self._input_shape = self._input_type = None
+        if len(self.inputs) == len(self.outputs) == 1:
+            self._input_shape, self._input_type = self.inputs[0].shape_at(1), np.dtype(self.inputs[0].dtype)
+        self._output_shape, self._output_type = self.outputs[0].shape_at(1), np.dtype(self.outputs[0].dtype)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Returns one array, or a tuple of them in output order."""
@@ -55,10 +61,10 @@ class Network:
             if (
                 type(x) is np.ndarray
                 and x.shape == self._input_shape
-                and x.dtype is self._dtype
+                and x.dtype is self._input_type
                 and x.flags.carray
             ):
-                y = np.empty(self._output_shape, self._dtype)
+                y = np.empty(self._output_shape, self._output_type)
                 if status := self._run(1, (x, y)):
                     self._refuse(status)
                 return y
@@ -71,6 +77,8 @@ class Network:
                 f"bundle {self.manifest.name!r} needs {self.manifest.instruction_sets[-1]}, which device "
                 f"{self.device} lacks. Compile it for its target without --cpu, and not for native."
             )
+        if status == _INDEX_OUT_OF_RANGE:
+            raise IndexOutOfRangeError("the inputs give a Gather node an index that is out of range")
         raise TropcError(f"bundle {self.manifest.name!r} returned status {status}")
 
     def _in_order(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[Any]:

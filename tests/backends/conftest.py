@@ -1,0 +1,30 @@
+import os
+
+import numpy as np
+import pytest
+
+from tropc.runtime import host
+
+SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "3")))
+BUILDS = {
+    "native": {},
+    "arm": {"target": "arm"},
+    "zen5": {"target": "x86", "cpu": "znver5"},
+    "avx512": {"target": "x86", "cpu": "skylake-avx512"},
+    "avx2": {"target": "x86", "cpu": "haswell"},
+    "sse2": {"target": "x86", "cpu": "core2"},
+}
+NEEDS = {"zen5": "avx512", "avx512": "avx512", "avx2": "avx2"}
+
+
+@pytest.fixture(params=SEEDS)
+def random(request):
+    return np.random.default_rng(list(request.node.name.encode()))
+
+
+@pytest.fixture(params=BUILDS)
+def options(request):
+    needed = NEEDS.get(request.param)
+    if needed and not host.runs("x86_64", needed):
+        pytest.skip(f"neither this machine nor the emulator runs {needed}")
+    return BUILDS[request.param]

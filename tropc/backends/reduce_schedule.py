@@ -1,0 +1,179 @@
+"""The CPU schedule for reductions that are not contractions: pooling, statistics, and unlifted idioms.
+
+Vectors run along whichever axis is cheapest to load. Along a kept axis, each lane is a result of its own,
+and the last vector overlaps its neighbour. Along a reduced axis, the tail is taken in ever narrower vectors,
+and the lanes are combined at the end.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tropc.backends import tir
+from tropc.backends.arithmetic import compute
+from tropc.backends.loads import cover, load_row
+from tropc.backends.tir import Block, Expr, Stmt
+from tropc.ir.expression import Operand, call, result_type
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import REDUCER_FUNCTION, REDUCER_IDENTITY
+from tropc.ir.program import Reduction
+from tropc.ir.view import Buffer, View
+from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two
+
+_ACCUMULATORS = 4  # independent chains, to cover the latency of each step
+_UNROLLED_TERMS = 9
+
+
+def _vector_axis(reduction: Reduction, unit: VectorUnit) -> int:
+    shape = reduction.target.shape
+    results = math.prod(shape[: reduction.kept_axes])
+
+    def cycles(axis: int) -> float:
+        width = floor_power_of_two(min(unit.lanes, shape[axis]))
+        strides = [abs(view.strides[axis]) for view in reduction.sources]
+        per_vector = 1 + sum(max(1, stride) if stride <= SHORT_STRIDE else width for stride in strides)
+        total = math.prod(shape) / shape[axis] * math.ceil(shape[axis] / width) * per_vector
+        if axis >= reduction.kept_axes:
+            return total + results * 2 * (1 + math.log2(width))
+        return total + results * (not reduction.target.is_contiguous_along(axis))
+
+    return min(range(len(shape)), key=cycles)
+
+
+class _Emitter:
+    def __init__(
+        self, reduction: Reduction, pointers: dict[Buffer, Expr], unit: VectorUnit, axis: int
+    ) -> None:
+        self.reduction, self.unit, self.axis = reduction, unit, axis
+        self.dtype = result_type(reduction.expression, [view.buffer.dtype for view in reduction.sources])
+        self.outside = Block()
+        self.memory = {view: self.outside.declare(view, pointers) for view in reduction.views}
+
+    def identity(self, width: int) -> Expr:
+        value = REDUCER_IDENTITY[self.reduction.reducer]
+        if math.isinf(value) and self.dtype.kind != "f":
+            value = np.iinfo(self.dtype).max if value > 0 else np.iinfo(self.dtype).min
+        return tir.splat(tir.constant(value, self.dtype.name), width)
+
+    def _loads(self, views: Sequence[View], indices: list[Expr], width: int) -> list[tuple[Expr, np.dtype]]:
+        return [
+            (
+                load_row(self.memory[v], tir.position(indices, v.strides), v.strides[self.axis], width),
+                v.buffer.dtype,
+            )
+            for v in views
+        ]
+
+    def term(self, block: Block, indices: list[Expr], width: int) -> Expr:
+        loaded = [
+            (block.bind(vector), dtype)
+            for vector, dtype in self._loads(self.reduction.sources, indices, width)
+        ]
+        return compute(block, self.reduction.expression, loaded, width, self.unit)
+
+    def combine(self, block: Block, a: Expr, b: Expr) -> Expr:
+        step = call(REDUCER_FUNCTION[self.reduction.reducer], Operand(0), Operand(1))
+        operands = [(block.bind(operand), self.dtype) for operand in (a, b)]
+        return compute(block, step, operands, tir.lanes_of(a), self.unit)
+
+    def accumulate(
+        self,
+        block: Block,
+        extents: Sequence[int],
+        terms: Callable[[Block, list[Expr]], list[Expr]],
+        count: int,
+        width: int,
+    ) -> list[Expr]:
+        """Reduce `count` independent chains over a loop nest."""
+        if math.prod(extents) <= _UNROLLED_TERMS:
+            first, *others = (terms(block, list(indices)) for indices in np.ndindex(*extents))
+            for vectors in others:
+                first = [self.combine(block, a, b) for a, b in zip(first, vectors, strict=True)]
+            return first
+        totals = [block.local(width, self.dtype.name) for _ in range(count)]
+        block.add(*(tir.store(total, 0, self.identity(width)) for total in totals))
+
+        def one_step(indices: list[Expr]) -> Stmt:
+            inner = Block()
+            for total, vector in zip(totals, terms(inner, indices), strict=True):
+                inner.add(tir.store(total, 0, self.combine(inner, vector, tir.load(total, 0, width))))
+            return inner.finish()
+
+        block.add(tir.loops(extents, one_step))
+        return [block.bind(tir.load(total, 0, width)) for total in totals]
+
+    def finish(self, block: Block, indices: list[Expr], total: Expr) -> None:
+        reduction, width = self.reduction, tir.lanes_of(total)
+        operands = [(total, self.dtype), *self._loads(reduction.extras, indices, width)]
+        value = compute(block, reduction.epilogue, operands, width, self.unit)
+        strides = reduction.target.strides
+        block.add(
+            tir.store(
+                self.memory[reduction.target], tir.position(indices, strides), value, strides[self.axis]
+            )
+        )
+
+
+def _along_kept_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[int], width: int) -> Stmt:
+    def some_vectors(outer: list[Expr], starts: list[Expr]) -> Stmt:
+        def terms(block: Block, indices: list[Expr]) -> list[Expr]:
+            return [emitter.term(block, [*outer, start, *indices], width) for start in starts]
+
+        block = Block()
+        for start, total in zip(
+            starts, emitter.accumulate(block, reduced, terms, len(starts), width), strict=True
+        ):
+            emitter.finish(block, [*outer, start], total)
+        return block.finish()
+
+    together = 1 if math.prod(reduced) <= _UNROLLED_TERMS else _ACCUMULATORS
+    return tir.loops(
+        kept[:-1], lambda outer: cover(kept[-1], width, together, lambda s: some_vectors(outer, s))
+    )
+
+
+def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[int], width: int) -> Stmt:
+    *outer, extent = reduced
+
+    def one_result(result: list[Expr]) -> Stmt:
+        block, done = Block(), 0
+        pending: list[Expr] = []  # partial results, all `size` lanes wide
+
+        def stretch(start: int, rounds: int, chains: int, size: int) -> list[Expr]:
+            def terms(inner: Block, indices: list[Expr]) -> list[Expr]:
+                *rest, i = indices
+                starts = (start + i * (chains * size) + chain * size for chain in range(chains))
+                return [emitter.term(inner, [*result, *rest, at], size) for at in starts]
+
+            return emitter.accumulate(block, [*outer, rounds], terms, chains, size)
+
+        for size in (width >> halvings for halvings in range(width.bit_length())):
+            for most in (_ACCUMULATORS, _ACCUMULATORS - 1):
+                if chains := min(most, (extent - done) // size):
+                    rounds = (extent - done) // (chains * size)
+                    pending += stretch(done, rounds, chains, size)
+                    done += rounds * chains * size
+            total = functools.reduce(functools.partial(emitter.combine, block), pending)
+            pending = [
+                tir.shuffle([total], range(half, half + size // 2)) for half in (0, size // 2) if size > 1
+            ]
+        emitter.finish(block, result, total)
+        return block.finish()
+
+    return tir.loops(kept, one_result)
+
+
+def reduction_loops(reduction: Reduction, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
+    axis, kept_axes, rank = _vector_axis(reduction, unit), reduction.kept_axes, reduction.target.rank
+    place = kept_axes - 1 if axis < kept_axes else rank - 1
+    order = [other for other in range(rank) if other != axis]
+    order.insert(place, axis)
+    reduction = reduction.with_views([view.permute(order) for view in reduction.views])
+
+    shape, emitter = reduction.target.shape, _Emitter(reduction, pointers, unit, place)
+    schedule = _along_kept_axis if axis < kept_axes else _along_reduced_axis
+    width = floor_power_of_two(min(unit.lanes, shape[place]))
+    emitter.outside.add(schedule(emitter, shape[:kept_axes], shape[kept_axes:], width))
+    return emitter.outside.finish()
