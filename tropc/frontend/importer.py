@@ -1,31 +1,27 @@
 """Translate an ONNX graph, with every input shape known, into the IR."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, count
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.reference import ReferenceEvaluator
 
-import tropc.frontend.translate  # noqa: F401
 from tropc.errors import TropcError
-from tropc.frontend.node import OPERATORS, Node, check_size, describe
+from tropc.frontend.node import MAX_ELEMENTS, OPERATORS, Node, check_size, describe, node_name
 from tropc.frontend.operators import DOMAIN, VERSION
+from tropc.frontend.translate import translate
+from tropc.frontend.translate.constants import SHAPE_READERS, is_foldable
+from tropc.frontend.translate.validation import domain_of, type_name, undeclared
+from tropc.ir.expression import DTYPES
 from tropc.ir.graph import Graph, Port
-from tropc.ir.operations import FLOAT32, Operation, Shape, Value
+from tropc.ir.operations import Shape, Value
 
 OLDEST_OPSET = 7
-_SHAPE_READERS = {"Shape", "Size"}
-# Their results differ from run to run, or depend on more than their listed inputs.
-_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan")
 
 
-def _domain(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    return "" if proto.domain == "ai.onnx" else proto.domain
-
-
-def _opsets(model: onnx.ModelProto) -> dict[str, int]:
-    opsets = {_domain(opset): opset.version for opset in model.opset_import}
+def _standard_opset(model: onnx.ModelProto) -> int:
+    opsets = {domain_of(opset): opset.version for opset in model.opset_import}
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
         raise TropcError(
@@ -33,7 +29,7 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
         )
     if opsets.get(DOMAIN, VERSION) != VERSION:
         raise TropcError(f"it uses version {opsets[DOMAIN]} of {DOMAIN}, not {VERSION}; upgrade tropc")
-    return opsets
+    return opsets.get("", 0)
 
 
 def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -45,62 +41,14 @@ def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return nodes[::-1]
 
 
-def _is_folded(proto: onnx.NodeProto, inputs_are_constant: bool) -> bool:
-    foldable = not _domain(proto) and not proto.op_type.startswith(_NEVER_FOLDED)
-    return foldable and (inputs_are_constant or proto.op_type in _SHAPE_READERS)
-
-
-def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) -> None:
-    """One refusal for all of them, so that nobody has to find them one compile at a time."""
-    computed, problems = set(inputs), dict[str, list[str]]()
-    for proto in nodes:
-        if _is_folded(proto, computed.isdisjoint(proto.input)):
-            continue
-        computed.update(filter(None, proto.output))
-        declared = OPERATORS.get((_domain(proto), proto.op_type))
-        name = f"{proto.domain}.{proto.op_type}" if _domain(proto) else proto.op_type
-        found = [] if declared else [f"operator {name}"]
-        for attribute in proto.attribute if declared else ():
-            if declared and declared.attributes.get(attribute.name) != attribute.type:
-                kind = onnx.AttributeProto.AttributeType.Name(attribute.type).lower()
-                found.append(f"{kind} attribute {attribute.name!r} of {name}")
-        for problem in found:
-            problems.setdefault(problem, []).append(describe(proto))
-    if problems:
-        lines = [
-            f"  {problem}: {users[0]}" + (f" and {len(users) - 1} more" if len(users) > 1 else "")
-            for problem, users in problems.items()
-        ]
-        remedy = "Replace these, or cut them off the model. docs/onnx.md lists what compiles."
-        raise TropcError("\n".join(["not supported:", *lines, remedy]))
-
-
-def _check_against_schema(proto: onnx.NodeProto, opsets: dict[str, int]) -> None:
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, opsets
-    try:
-        onnx.checker.check_node(proto, context)
-    except onnx.checker.ValidationError as error:
-        raise TropcError(f"{describe(proto)} is malformed: {str(error).splitlines()[0]}") from error
-
-
-def _fold(node: Node, opsets: dict[str, int]) -> list[Value]:
-    feeds = {
-        name: np.broadcast_to(np.float32(0), value.shape) if value.data is None else value.data
-        for name, value in zip(node.proto.input, node.inputs, strict=True)
-        if value
-    }
-    untyped = onnx.helper.make_empty_tensor_value_info
-    outputs = list(filter(None, node.proto.output))
-    graph = onnx.helper.make_graph(
-        [node.proto], "fold", list(map(untyped, feeds)), list(map(untyped, outputs))
-    )
-    try:
-        with np.errstate(all="ignore"):
-            results = dict(zip(outputs, ReferenceEvaluator(graph, opsets).run(None, feeds), strict=True))
-        return [Value.constant(name, np.asarray(results.get(name, ()))) for name in node.proto.output]
-    except Exception as error:  # the evaluator passes on whatever NumPy raises
-        node.refuse(f"cannot evaluate it on its constant inputs: {error}")
+def _layer_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
+    """ONNX lets names repeat. The first node keeps its name, and later ones get a number."""
+    wanted = list(map(node_name, nodes))
+    reserved, given = set(wanted), dict[str, None]()
+    for name in wanted:
+        numbered = (each for number in count(2) if (each := f"{name}_{number}") not in reserved)
+        given[next(each for each in chain([name], numbered) if each not in given)] = None
+    return list(given)
 
 
 def _initializer(tensor: onnx.TensorProto) -> Value:
@@ -110,40 +58,88 @@ def _initializer(tensor: onnx.TensorProto) -> Value:
         raise TropcError(f"initializer {tensor.name!r} is damaged: {error}") from error
 
 
+class Importer:
+    """Goes on past what it refuses, so that nobody has to find problems one compile at a time."""
+
+    def __init__(self, model: onnx.ModelProto, size_limit: int = MAX_ELEMENTS) -> None:
+        self._graph, self._opset, self._size_limit = model.graph, _standard_opset(model), size_limit
+        self._values = {tensor.name: _initializer(tensor) for tensor in model.graph.initializer}
+        self._lost: set[str] = set()  # what refused nodes, and the nodes after them, would have defined
+        self._variable: set[str] = set()  # what depends on run-time data, whether lost or not
+        self._undeclared: dict[str, list[str]] = {}  # each missing operator or attribute, with its users
+        self._refusals: list[str] = []
+        self.nodes: list[Node] = []
+
+    def run(self, shapes: Mapping[str, Shape]) -> Graph:
+        types = {info.name: type_name(info.type.tensor_type.elem_type) for info in self._graph.input}
+        inputs = [port for name, shape in shapes.items() for port in self._input(name, shape, types[name])]
+        protos = _needed_nodes(self._graph)
+        for proto, name in zip(protos, _layer_names(protos), strict=True):
+            self._node(proto, name)
+        outputs = [port for output in self._graph.output for port in self._output(output.name)]
+        self._raise_refusals()
+        operations = tuple(operation for node in self.nodes for operation in node.emitted)
+        return Graph(tuple(inputs), operations, tuple(outputs)).pruned()
+
+    def _input(self, name: str, shape: Shape, dtype: str) -> Iterable[Port]:
+        self._variable.add(name)
+        if not self._accepts_port(f"input {name!r}", shape, dtype):
+            self._lost.add(name)
+            return
+        value = Value(name, shape, np.dtype(dtype))
+        self._values[name] = value if value.size else Value.constant(name, np.empty(shape, dtype))
+        yield Port(name, value)
+
+    def _output(self, name: str) -> Iterable[Port]:
+        if name not in self._lost:
+            value = self._lookup(name, "an output")
+            if self._accepts_port(f"output {name!r}", value.shape, value.dtype.name):
+                yield Port(name, value)
+
+    def _accepts_port(self, port: str, shape: Shape, dtype: str) -> bool:
+        check_size(shape, port, self._size_limit)
+        if dtype not in DTYPES:
+            self._refusals.append(f"{port} is {dtype}; export the model with float32, integers or bool")
+        return dtype in DTYPES
+
+    def _lookup(self, name: str, reader: str) -> Value:
+        if name not in self._values:
+            raise TropcError(f"{reader} reads {name!r}, which no earlier node defines")
+        return self._values[name]
+
+    def _node(self, proto: onnx.NodeProto, name: str) -> None:
+        proto.domain = domain_of(proto)
+        outputs = list(filter(None, proto.output))
+        reads_data = proto.op_type not in SHAPE_READERS and not self._variable.isdisjoint(proto.input)
+        missing = []
+        if reads_data or not is_foldable(proto):
+            self._variable.update(outputs)
+            missing = undeclared(proto, OPERATORS.get((proto.domain, proto.op_type)))
+        for problem in missing:
+            self._undeclared.setdefault(problem, []).append(describe(proto))
+        if missing or not self._lost.isdisjoint(proto.input):
+            self._lost.update(outputs)
+            return
+        try:
+            inputs = [self._lookup(each, describe(proto)) if each else None for each in proto.input]
+            node = Node(proto, name, self._opset, inputs, self._size_limit)
+            self._values.update(zip(proto.output, translate(node), strict=False))
+            self.nodes.append(node)
+        except TropcError as refusal:
+            self._refusals.append(str(refusal))
+            self._lost.update(outputs)
+
+    def _raise_refusals(self) -> None:
+        if len(self._refusals) == 1 and not self._undeclared:
+            raise TropcError(self._refusals[0])
+        lines = [
+            f"{problem}: {users[0]}" + (f" and {len(users) - 1} more" if len(users) > 1 else "")
+            for problem, users in self._undeclared.items()
+        ] + self._refusals
+        if lines:
+            remedy = "Replace these, or cut them off the model. docs/onnx.md lists what compiles."
+            raise TropcError("\n".join(["not supported:", *(f"  {line}" for line in lines), remedy]))
+
+
 def import_graph(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Graph:
-    opsets, nodes = _opsets(model), _needed_nodes(model.graph)
-    _refuse_unsupported(nodes, list(shapes))
-    for name, shape in shapes.items():
-        check_size(shape, f"input {name!r}")
-    inputs = tuple(Port(name, Value(name, shape)) for name, shape in shapes.items())
-    values = {tensor.name: _initializer(tensor) for tensor in model.graph.initializer}
-    values |= {port.name: port.value for port in inputs}
-
-    def lookup(name: str, reader: str) -> Value:
-        if name not in values:
-            raise TropcError(f"{reader} reads {name!r}, which no earlier node that tropc supports defines")
-        return values[name]
-
-    operations: list[Operation] = []
-    for proto in nodes:
-        node = Node(
-            proto,
-            opsets.get("", 0),
-            [lookup(name, describe(proto)) if name else None for name in proto.input],
-        )
-        if not _domain(proto):
-            proto.domain = ""
-            _check_against_schema(proto, opsets)
-        if _is_folded(proto, all(value.data is not None for value in node.inputs if value)):
-            results = _fold(node, opsets)
-        else:
-            results = [OPERATORS[proto.domain, proto.op_type].translate(node)]
-        values.update(zip(proto.output, results, strict=False))
-        operations += node.emitted
-
-    outputs = tuple(Port(output.name, lookup(output.name, "an output")) for output in model.graph.output)
-    for port in outputs:
-        check_size(port.value.shape, f"output {port.name!r}")
-        if port.value.dtype != FLOAT32:
-            raise TropcError(f"output {port.name!r} is {port.value.dtype}; only float32 outputs compile")
-    return Graph(inputs, tuple(operations), outputs)
+    return Importer(model).run(shapes)

@@ -1,7 +1,9 @@
 """An ONNX node as its translator sees it, and the declarations of the supported operators."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,19 +12,36 @@ import onnx
 from tropc.errors import TropcError
 from tropc.frontend.operators import DOMAIN, SIGNATURES
 from tropc.ir.builder import Builder
-from tropc.ir.operations import FLOAT32, Elementwise, Operation, Reshape, Restride, Transpose, Value
+from tropc.ir.expression import DTYPES
+from tropc.ir.operations import (
+    FLOAT32,
+    REDUCER_IDENTITY,
+    Contraction,
+    Elementwise,
+    Operation,
+    Reducer,
+    Reshape,
+    Restride,
+    Transpose,
+    Value,
+)
 
 # Kernels index with 32 bits, and a padded or packed copy is larger than its tensor.
 MAX_ELEMENTS = 2**28
+FLOATS = ("float32",)
+INTEGERS = tuple(name for name in DTYPES if "int" in name)
 
 Attribute = onnx.AttributeProto
 
 
-def check_size(shape: Sequence[int], what: str) -> None:
-    if not all(extent > 0 for extent in shape) or np.prod(shape, dtype=float) > MAX_ELEMENTS:
-        raise TropcError(
-            f"{what} has shape {list(shape)}, but a tensor must hold 1 to {MAX_ELEMENTS:,} elements"
-        )
+class UnsupportedError(TropcError):
+    """The node is valid ONNX, so it can still be evaluated if its inputs are constants."""
+
+
+def check_size(shape: Sequence[int], what: str, limit: int = MAX_ELEMENTS) -> None:
+    # NumPy cannot make even an empty array whose other sizes are huge.
+    if math.prod(int(extent) or 1 for extent in shape) > limit:
+        raise TropcError(f"{what} has shape {list(shape)}, but a tensor may hold at most {limit:,} elements")
 
 
 def describe(proto: onnx.NodeProto) -> str:
@@ -30,20 +49,40 @@ def describe(proto: onnx.NodeProto) -> str:
 
 
 def node_name(proto: onnx.NodeProto) -> str:
-    return proto.name or next(iter(proto.output), proto.op_type)
+    return proto.name or next(filter(None, proto.output), proto.op_type)
+
+
+def identity_of(reducer: Reducer, dtype: np.dtype) -> float:
+    identity = REDUCER_IDENTITY[reducer]
+    return (
+        identity if dtype.kind == "f" else int(min(max(identity, np.iinfo(dtype).min), np.iinfo(dtype).max))
+    )
 
 
 class Node(Builder):
-    def __init__(self, proto: onnx.NodeProto, opset: int, inputs: Sequence[Value | None]) -> None:
-        super().__init__(node_name(proto), proto.op_type, proto.output[0])
-        self.proto, self.opset, self.inputs = proto, opset, inputs
+    def __init__(
+        self, proto: onnx.NodeProto, name: str, opset: int, inputs: Sequence[Value | None], size_limit: int
+    ) -> None:
+        super().__init__(name, proto.op_type, next(filter(None, proto.output)))
+        self.proto, self.opset, self.inputs, self.size_limit = proto, opset, inputs, size_limit
 
-    def refuse(self, problem: str) -> NoReturn:
-        raise TropcError(f"{describe(self.proto)}: {problem}")
+    @cached_property
+    def schema(self) -> onnx.defs.OpSchema:
+        """Standard operators only."""
+        return onnx.defs.get_schema(self.kind, self.opset)
+
+    def refuse(self, problem: str, error: type[TropcError] = TropcError) -> NoReturn:
+        raise error(f"{describe(self.proto)}: {problem}")
+
+    def check_size(self, shape: Sequence[int], what: str = "the output") -> None:
+        check_size(shape, f"{describe(self.proto)}: {what}", self.size_limit)
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        """If the node does not set it: the default of its opset, or else `default`."""
         found = next((attribute for attribute in self.proto.attribute if attribute.name == name), None)
-        value = default if found is None else onnx.helper.get_attribute_value(found)
+        if found is None and not self.proto.domain and name in self.schema.attributes:
+            found = self.schema.attributes[name].default_value
+        value = onnx.helper.get_attribute_value(found) if found is not None and found.type else default
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def choice(self, name: str, choices: Sequence[Any], default: Any = None) -> Any:
@@ -52,33 +91,46 @@ class Node(Builder):
             self.refuse(f"attribute {name!r} is {value!r}; use one of {list(choices)}")
         return value
 
-    def _input(self, index: int) -> Value | None:
-        return self.inputs[index] if index < len(self.inputs) else None
+    def positive(self, name: str) -> Any:
+        value = self.attribute(name)
+        return value if value > 0 else self.refuse(f"attribute {name!r} is {value}, but must be positive")
 
     def optional(self, index: int) -> Value | None:
-        value = self._input(index)
-        if value and value.dtype != FLOAT32:
-            self.refuse(f"input {value.name!r} is {value.dtype}; export the model in float32")
-        if value:
-            check_size(value.shape, f"{describe(self.proto)}: input {value.name!r}")
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def tensor(self, index: int, least_rank: int = 0) -> Value:
+        value = self.optional(index) or self.refuse(f"input {index} is missing")
+        if len(value.shape) < least_rank:
+            self.refuse(f"input {value.name!r} has shape {list(value.shape)}, but needs {least_rank} axes")
         return value
 
-    def tensor(self, index: int) -> Value:
-        return self.optional(index) or self.refuse(f"input {index} is missing")
+    def tensors(self) -> list[Value]:
+        return list(map(self.tensor, range(len(self.inputs))))
 
-    def constant(self, index: int, attribute: str, default: Any = None) -> Any:
+    def named(self, name: str) -> Value | None:
+        """The input that the node's opset calls `name`, if it has one."""
+        return dict(zip((formal.name for formal in self.schema.inputs), self.inputs, strict=False)).get(name)
+
+    def constant(self, name: str, default: Any = None) -> Any:
         """A setting that is an input in newer opsets and an attribute in older ones, as Python numbers."""
-        value = self._input(index)
+        value = self.named(name)
         if value is None:
-            return self.attribute(attribute, default)
+            return self.attribute(name, default)
         if value.data is None:
-            self.refuse(f"input {value.name!r} ({attribute}) must be a constant")
+            self.refuse(f"input {value.name!r} ({name}) must be a constant")
         return value.data.ravel().tolist()
+
+    def has_output(self, index: int) -> bool:
+        return any(self.proto.output[index : index + 1])
 
     def axes(self, axes: Sequence[int], rank: int) -> list[int]:
         if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
             self.refuse(f"{list(axes)} are not distinct axes of a tensor of rank {rank}")
         return [axis % rank for axis in axes]
+
+    def axis(self, x: Value) -> int:
+        """The axis of `x` that the attribute 'axis' names."""
+        return self.axes([self.attribute("axis")], len(x.shape))[0]
 
     def broadcast(self, *shapes: Sequence[int]) -> tuple[int, ...]:
         try:
@@ -86,15 +138,47 @@ class Node(Builder):
         except ValueError:
             self.refuse(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
 
+    def check_broadcast(self, value: Value, shape: Sequence[int]) -> None:
+        """For an input that may be broadcast, but may not make the result larger."""
+        if self.broadcast(value.shape, shape) != tuple(shape):
+            self.refuse(f"input {value.name!r} has shape {list(value.shape)}, which exceeds {list(shape)}")
+
     def emit(
         self, cls: type[Operation], shape: Sequence[int], dtype: np.dtype = FLOAT32, **fields: Any
     ) -> Value:
-        if cls not in (Restride, Reshape, Transpose, Elementwise):  # these may never be stored
-            check_size(shape, f"{describe(self.proto)}: the output")
+        inputs = cls(name=self.name, kind=self.kind, output=Value("", ()), **fields).inputs
+        is_constant = 0 in shape or all(value.data is not None for value in inputs)
+        # Views and broadcasts may never be stored, since lifting and fusion remove them.
+        if is_constant or cls not in (Restride, Reshape, Transpose, Elementwise):
+            self.check_size(shape)
+        if issubclass(cls, Contraction) and 0 not in shape and not all(value.size for value in inputs):
+            self.refuse("it reduces an empty tensor", UnsupportedError)
         return super().emit(cls, shape, dtype, **fields)
 
+    def full(self, shape: Sequence[int], number: float, dtype: np.dtype) -> Value:
+        return self.expand(self.array(number, dtype), shape)
 
-Translator = Callable[[Node], Value]
+    def positions(self, x: Value, axis: int) -> Value:
+        """0, 1, 2... along an axis of `x`, as int32 that broadcasts against it."""
+        self.check_size(x.shape[axis : axis + 1], "one axis")
+        return self.array(np.arange(x.shape[axis]).reshape(-1, *[1] * (len(x.shape) - axis - 1)), np.int32)
+
+    def reduce(self, x: Value, reducer: Reducer, axes: Sequence[int], *, keep_axes: bool = False) -> Value:
+        """Also over no axes, or over no elements."""
+        if not axes:
+            return x
+        if not x.size:
+            shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+            x = self.full(shape, identity_of(reducer, x.dtype), x.dtype)
+        return super().reduce(x, reducer, axes, keep_axes=keep_axes)
+
+    def slice(self, x: Value, ranges: dict[int, range]) -> Value:
+        """Emits nothing if that is all of `x`."""
+        cuts = {axis: part for axis, part in ranges.items() if part != range(x.shape[axis])}
+        return super().slice(x, cuts) if cuts else x
+
+
+Translator = Callable[[Node], Value | Sequence[Value]]
 Declaration = Callable[[Translator], Translator]
 
 
@@ -105,22 +189,32 @@ class Operator:
     translate: Translator
     attributes: Mapping[str, int]
     limits: str
+    types: tuple[str, ...]  # of the data, within what the operator's schema allows
+    constants: tuple[str, ...] = ()  # the inputs that must be known at compile time, by their schema names
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def _declare(domain: str, names: Sequence[str], attributes: Mapping[str, int], limits: str) -> Declaration:
+def _declare(domain: str, names: Sequence[str], *fields: Any) -> Declaration:
     def declare(translate: Translator) -> Translator:
-        OPERATORS.update({(domain, name): Operator(translate, attributes, limits) for name in names})
+        OPERATORS.update({(domain, name): Operator(translate, *fields) for name in names})
         return translate
 
     return declare
 
 
-def operator(*names: str, limits: str = "", **attributes: int) -> Declaration:
-    return _declare("", names, attributes, limits)
+def operator(
+    *names: str,
+    limits: str = "",
+    types: tuple[str, ...] = DTYPES,
+    constants: tuple[str, ...] = (),
+    attributes: Mapping[str, int] | None = None,
+    **more_attributes: int,
+) -> Declaration:
+    """`attributes` is for a set that several operators share."""
+    return _declare("", names, {**(attributes or {}), **more_attributes}, limits, types, constants)
 
 
 def tropical_operator(name: str, limits: str = "") -> Declaration:
-    return _declare(DOMAIN, [name], SIGNATURES[name].attribute_types, limits)
+    return _declare(DOMAIN, [name], SIGNATURES[name].attribute_types, limits, FLOATS)

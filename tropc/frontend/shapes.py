@@ -48,14 +48,14 @@ def _parse(option: ShapeOption) -> dict[str, Shape]:
 
 def _declared(info: onnx.ValueInfoProto) -> Declared | None:
     tensor = info.type.tensor_type
-    if tensor.elem_type != onnx.TensorProto.FLOAT:
-        kind = (
-            onnx.TensorProto.DataType.Name(tensor.elem_type).lower() if tensor.elem_type else "not a tensor"
-        )
-        raise TropcError(f"input {info.name!r} is {kind}; export the model with float32 inputs")
+    if not tensor.elem_type:
+        raise TropcError(f"input {info.name!r} is not a tensor; export the model with tensors as inputs")
     if not tensor.HasField("shape"):
         return None
-    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim]
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in tensor.shape.dim
+    ]
 
 
 def _check_given(name: str, given: Shape, declared: Declared | None) -> None:
@@ -64,6 +64,10 @@ def _check_given(name: str, given: Shape, declared: Declared | None) -> None:
         or any(isinstance(d, int) and d != g for d, g in zip(declared, given, strict=True))
     ):
         raise TropcError(f"--shape: input {name!r} is declared as {declared}, so it cannot be {list(given)}")
+    if given.count(0) > (declared or []).count(0):
+        raise TropcError(
+            f"--shape: {list(given)} would leave input {name!r} empty. Give sizes of at least 1."
+        )
 
 
 def input_shapes(graph: onnx.GraphProto, option: ShapeOption) -> InputShapes:

@@ -1,8 +1,8 @@
 """Ordinary and tropical matrix products."""
 
-from tropc.frontend.node import Attribute, Node, operator, tropical_operator
+from tropc.frontend.node import FLOATS, Attribute, Node, operator, tropical_operator
 from tropc.frontend.operators import read_attributes
-from tropc.ir.expression import Operand, call
+from tropc.frontend.translate.formulas import X, Y, add, multiply
 from tropc.ir.operations import LINEAR, Arithmetic, MatMul, Value
 
 
@@ -18,7 +18,7 @@ def _product(node: Node, arithmetic: Arithmetic, a: Value, b: Value) -> Value:
     return y if rows and columns else node.reshape(y, [*leading, *rows, *columns])
 
 
-@operator("MatMul")
+@operator("MatMul", types=FLOATS)
 def matmul(node: Node) -> Value:
     return _product(node, LINEAR, node.tensor(0), node.tensor(1))
 
@@ -29,7 +29,14 @@ def tropical_matmul(node: Node) -> Value:
     return _product(node, Arithmetic("add", reducer, reducer), node.tensor(0), node.tensor(1))
 
 
-@operator("Gemm", alpha=Attribute.FLOAT, beta=Attribute.FLOAT, transA=Attribute.INT, transB=Attribute.INT)
+@operator(
+    "Gemm",
+    types=FLOATS,
+    alpha=Attribute.FLOAT,
+    beta=Attribute.FLOAT,
+    transA=Attribute.INT,
+    transB=Attribute.INT,
+)
 def gemm(node: Node) -> Value:
     def matrix(index: int, transposed: str) -> Value:
         value = node.tensor(index)
@@ -38,14 +45,11 @@ def gemm(node: Node) -> Value:
         return node.transpose(value, [1, 0]) if node.attribute(transposed) else value
 
     def times(factor: float, value: Value) -> Value:
-        return value if factor == 1 else node.elementwise(call("multiply", Operand(0), factor), value)
+        return value if factor == 1 else node.elementwise(multiply(X, factor), value)
 
-    y = times(node.attribute("alpha", 1.0), _product(node, LINEAR, matrix(0, "transA"), matrix(1, "transB")))
-    addend, beta = node.optional(2), node.attribute("beta", 1.0)
+    y = times(node.attribute("alpha"), _product(node, LINEAR, matrix(0, "transA"), matrix(1, "transB")))
+    addend, beta = node.optional(2), node.attribute("beta")
     if addend is None or beta == 0:
         return y
-    if node.broadcast(y.shape, addend.shape) != y.shape:
-        node.refuse(
-            f"input {addend.name!r} has shape {list(addend.shape)}, but the product is {list(y.shape)}"
-        )
-    return node.elementwise(call("add", Operand(0), Operand(1)), y, times(beta, addend))
+    node.check_broadcast(addend, y.shape)
+    return node.elementwise(add(X, Y), y, times(beta, addend))
