@@ -16,7 +16,6 @@ from tropc.ir.expression import DTYPES
 from tropc.ir.operations import (
     FLOAT32,
     REDUCER_IDENTITY,
-    Contraction,
     Elementwise,
     Operation,
     Reducer,
@@ -151,8 +150,6 @@ class Node(Builder):
         # Views and broadcasts may never be stored, since lifting and fusion remove them.
         if is_constant or cls not in (Restride, Reshape, Transpose, Elementwise):
             self.check_size(shape)
-        if issubclass(cls, Contraction) and 0 not in shape and not all(value.size for value in inputs):
-            self.refuse("it reduces an empty tensor", UnsupportedError)
         return super().emit(cls, shape, dtype, **fields)
 
     def full(self, shape: Sequence[int], number: float, dtype: np.dtype) -> Value:

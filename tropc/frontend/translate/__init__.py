@@ -13,6 +13,7 @@ from tropc.frontend.translate import (  # noqa: F401
     pooling,
     products,
     reductions,
+    resampling,
     reshaping,
     selection,
 )

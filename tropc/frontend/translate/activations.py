@@ -12,7 +12,7 @@ from tropc.frontend.translate.formulas import (
     divide,
     exp,
     less,
-    log,
+    log_one_plus,
     maximum,
     minimum,
     multiply,
@@ -116,11 +116,7 @@ def celu(alpha: float) -> Expression:
 
 @_activation("Softplus")
 def softplus() -> Expression:
-    small = exp(negative(absolute(X)))
-    rounded = add(small, 1.0)
-    # Rounding 1 + small loses what matters for very negative X. This puts it back, to first order.
-    lost = divide(subtract(small, subtract(rounded, 1.0)), rounded)
-    return add(maximum(X, 0.0), add(log(rounded), lost))
+    return add(maximum(X, 0.0), log_one_plus(exp(negative(absolute(X)))))
 
 
 @_activation("Mish")

@@ -38,6 +38,12 @@ def is_nan(x: Expression) -> Expression:
     return not_(equal(x, x))
 
 
+def log_one_plus(x: Expression) -> Expression:
+    """Rounding 1 + x loses most of a tiny x. This puts it back, to first order."""
+    rounded = add(x, 1.0)
+    return add(log(rounded), divide(subtract(x, subtract(rounded, 1.0)), rounded))
+
+
 def power(x: Expression, exponent: float) -> Expression:
     """Small whole exponents become multiplies, and a half becomes a square root."""
     if exponent == 0.5:

@@ -13,7 +13,7 @@ from tropc.frontend.translate.formulas import (
     divide,
     equal,
     exp,
-    log,
+    log_one_plus,
     multiply,
     power,
     sqrt,
@@ -148,16 +148,24 @@ def _softmax_axes(node: Node, x: Value) -> range:
     return range(axis, axis + 1 if node.opset >= 13 else len(x.shape))
 
 
-@operator("Softmax", "LogSoftmax", types=FLOATS, axis=Attribute.INT)
+@operator("Softmax", types=FLOATS, axis=Attribute.INT)
 def softmax(node: Node) -> Value:
     x = node.tensor(0)
-    axes, shifted = _softmax_axes(node, x), subtract(X, Y)
-    largest = node.reduce(x, "max", axes, keep_axes=True)
-    weights = node.elementwise(exp(shifted), x, largest)
-    if node.kind == "Softmax":
-        return node.elementwise(divide(X, Y), weights, summed(node, weights, axes, keep_axes=True))
-    log_total = summed(node, weights, axes, finish=log(X), keep_axes=True)
-    return node.elementwise(subtract(shifted, Z), x, largest, log_total)
+    axes = _softmax_axes(node, x)
+    weights = node.elementwise(exp(subtract(X, Y)), x, node.reduce(x, "max", axes, keep_axes=True))
+    return node.elementwise(divide(X, Y), weights, summed(node, weights, axes, keep_axes=True))
+
+
+@operator("LogSoftmax", types=FLOATS, axis=Attribute.INT)
+def log_softmax(node: Node) -> Value:
+    x = node.tensor(0)
+    axes = _softmax_axes(node, x)
+    shifted = node.elementwise(subtract(X, Y), x, node.reduce(x, "max", axes, keep_axes=True))
+    # Each maximum adds 1 to the sum. Counting those apart keeps the log-probability of a sure class from 0.
+    maxima = summed(node, shifted, axes, convert(equal(X, 0.0), "float32"), keep_axes=True)
+    others = summed(node, shifted, axes, where(equal(X, 0.0), 0.0, exp(X)), keep_axes=True)
+    log_total = node.elementwise(log_one_plus(add(subtract(X, 1.0), Y)), maxima, others)
+    return node.elementwise(subtract(X, Y), shifted, log_total)
 
 
 @operator("Hardmax", types=FLOATS, axis=Attribute.INT)

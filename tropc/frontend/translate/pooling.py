@@ -58,12 +58,25 @@ def _tap_counts(window: Window, with_pads: bool) -> np.ndarray:
     return counts[:1] if np.ptp(counts) == 0 else counts
 
 
-@operator("AveragePool", types=FLOATS, attributes=_ATTRIBUTES, count_include_pad=Attribute.INT)
+@operator(
+    "AveragePool",
+    types=FLOATS,
+    limits="with `count_include_pad`, a dilated window may not reach past the pads",
+    attributes=_ATTRIBUTES,
+    count_include_pad=Attribute.INT,
+)
 def average_pool(node: Node) -> Value:
-    windows = _windows(node)
+    windows, with_pads = _windows(node), node.attribute("count_include_pad")
+    # ONNX's reference counts the taps past the pads, and onnxruntime does not. PyTorch's models settle it
+    # for onnxruntime, but they have no dilation.
+    if with_pads and any(w.dilation > 1 and w.reached_pads[1] > w.pads[1] for w in windows):
+        node.refuse(
+            "runtimes disagree on 'count_include_pad' with 'ceil_mode' and 'dilations'; "
+            "use 'pads' instead of 'ceil_mode'"
+        )
     taps = slide(node, node.tensor(0), windows, 0.0)
     total = node.reduce(taps, "sum", _last_axes(taps, len(windows)))
-    counts = [_tap_counts(window, node.attribute("count_include_pad")) for window in windows]
+    counts = [_tap_counts(window, with_pads) for window in windows]
     return node.elementwise(divide(X, Y), total, node.array(reduce(np.multiply.outer, counts)))
 
 

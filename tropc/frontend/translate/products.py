@@ -3,7 +3,7 @@
 from tropc.frontend.node import FLOATS, Attribute, Node, operator, tropical_operator
 from tropc.frontend.operators import read_attributes
 from tropc.frontend.translate.formulas import X, Y, add, multiply
-from tropc.ir.operations import LINEAR, Arithmetic, MatMul, Value
+from tropc.ir.operations import LINEAR, REDUCER_IDENTITY, Arithmetic, MatMul, Value
 
 
 def _product(node: Node, arithmetic: Arithmetic, a: Value, b: Value) -> Value:
@@ -14,6 +14,8 @@ def _product(node: Node, arithmetic: Arithmetic, a: Value, b: Value) -> Value:
     x = a if rows else node.reshape(a, [1, *a.shape])
     w = b if columns else node.reshape(b, [*b.shape, 1])
     leading = node.broadcast(x.shape[:-2], w.shape[:-2])
+    if not a.shape[-1]:
+        return node.full([*leading, *rows, *columns], REDUCER_IDENTITY[arithmetic.channel], a.dtype)
     y = node.emit(MatMul, [*leading, x.shape[-2], w.shape[-1]], arithmetic=arithmetic, x=x, w=w)
     return y if rows and columns else node.reshape(y, [*leading, *rows, *columns])
 
@@ -40,9 +42,12 @@ def tropical_matmul(node: Node) -> Value:
 def gemm(node: Node) -> Value:
     def matrix(index: int, transposed: str) -> Value:
         value = node.tensor(index)
-        if len(value.shape) != 2:
+        rank = len(value.shape)
+        if rank != 2 and (index == 1 or node.opset < 29):
             node.refuse(f"input {value.name!r} has shape {list(value.shape)}, but must be a matrix")
-        return node.transpose(value, [1, 0]) if node.attribute(transposed) else value
+        if rank < 2 or not node.attribute(transposed):
+            return value
+        return node.transpose(value, [*range(rank - 2), rank - 1, rank - 2])
 
     def times(factor: float, value: Value) -> Value:
         return value if factor == 1 else node.elementwise(multiply(X, factor), value)

@@ -29,9 +29,9 @@ from tropc.ir.operations import Reducer, Value
 
 _ATTRIBUTES = {"axes": Attribute.INTS, "keepdims": Attribute.INT, "noop_with_empty_axes": Attribute.INT}
 _PLAIN: dict[str, Reducer] = {"ReduceMax": "max", "ReduceMin": "min", "ReduceProd": "product"}
-# What each does to the terms, and then to their sum.
-_SUMS = {"ReduceSum": (X, X), "ReduceL1": (absolute(X), X), "ReduceSumSquare": (multiply(X, X), X)}
-_FLOAT_SUMS = {"ReduceL2": (multiply(X, X), sqrt(X)), "ReduceLogSum": (X, log(X))}
+_Sums = dict[str, tuple[Expression, Expression]]  # what each does to the terms, and then to their sum
+_SUMS: _Sums = {"ReduceSum": (X, X), "ReduceL1": (absolute(X), X), "ReduceSumSquare": (multiply(X, X), X)}
+_FLOAT_SUMS: _Sums = {"ReduceL2": (multiply(X, X), sqrt(X)), "ReduceLogSum": (X, log(X))}
 
 
 def summed(
