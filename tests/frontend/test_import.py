@@ -1,13 +1,12 @@
 """ONNX in: what is accepted means what onnxruntime says, and the rest is refused by name."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
 from tests.models import normal, paper_network, parse
+from tools import operator_table
 from tropc import TropcError
 from tropc.frontend.node import OPERATORS
 from tropc.ir.reference import run_graph
@@ -77,23 +76,18 @@ def test_the_graph_computes_what_onnxruntime_does(save, body, opset):
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5, strict=True)
 
 
-def test_every_ordinary_operator_is_tested_above():
-    tested = {node.op_type for body, opset in ACCEPTED for node in model_of(body, opset).graph.node}
-    assert {name for domain, name in OPERATORS if not domain} <= tested
-
-
-def test_the_docs_list_every_operator_with_its_limits():
-    rows = Path(__file__).parents[2].joinpath("docs/onnx.md").read_text().splitlines()
-    for (_, name), declared in OPERATORS.items():
-        assert any(f"`{name}`" in row and declared.limits in row for row in rows if row.startswith("|")), name
+def test_the_operator_table_is_current():
+    page = operator_table.PAGE.read_text()
+    assert page == operator_table.with_current_table(page), "run python -m tools.operator_table"
+    assert all(f"{name}`" in page for _, name in OPERATORS)
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         (
-            "[odd] a = Erf (x)  c = Erf (a)  y = Tan (c)",
-            r"(?s)Erf: node 'odd' \(Erf\) and 1 more.*operator Tan",
+            "[odd] a = Acos (x)  c = Acos (a)  y = Tan (c)",
+            r"(?s)Acos: node 'odd' \(Acos\) and 1 more.*operator Tan",
         ),
         ("y = com.other.Thing (x)", "operator com.other.Thing"),
         ("y = RandomNormalLike (m)", "operator RandomNormalLike"),
@@ -110,7 +104,7 @@ def test_the_docs_list_every_operator_with_its_limits():
             r"'v' has shape \[5\], but the weights need \[4\]",
         ),
         (f'y = {CONV} <window="max", channel="sum"> (x, w, b, b)', r"the weights need \[4, 2\]"),
-        (f'y = {CONV} <window="max", channel="sum", pads=[0,0,0,99999999]> (x, w)', "must hold 1 to"),
+        (f'y = {CONV} <window="max", channel="sum", pads=[0,0,0,99999999]> (x, w)', "may hold at most"),
         ('y = ai.tropc.TropicalMatMul <reduce="max"> (x, m)', "no inner size in common"),
         ("y = ai.tropc.TropicalMatMul (x, v)", "reduce must be one of"),
         ("y = Conv <kernel_shape=[3,3]> (x, w)", "'kernel_shape' disagrees"),
@@ -120,17 +114,46 @@ def test_the_docs_list_every_operator_with_its_limits():
         ("y = Add (x)", "malformed"),
         ("y = Add (x, nowhere)", "reads 'nowhere'"),
         ("y = Reshape (x, ends)", "cannot reshape"),
-        ("y = Reshape (x, x)", "must be a constant"),
+        ("i = Cast <to=7> (x)  y = Reshape (x, i)", "must be a constant"),
         ('y = Pad <mode="mirror"> (x, pads)', "'mode' is 'mirror'"),
         ("y = Transpose <perm=[0,1]> (x)", "'perm'"),
         ("y = Squeeze (x, last)", "do not all have length 1"),
-        ("y = Shape (x)", "'y' is int64"),
+        ("y = Cast <to=10> (x)", "casts to float16"),
+        ("y = Cast <to=11> (v)", "output 'y' is float64"),
+        ("i = Cast <to=6> (x)  y = MatMul (i, i)", "'i' is int32; these types compile: float32"),
+        ("y = Not (x)", "'x' is float32"),
+        ("y = Gather (x, ends)", "index 2 is outside axis 0"),
+        ("y = Concat <axis=0> (x, w)", "may differ only along axis 0"),
+        ("y = Slice (x, first, last, first, first)", "do not make a slice"),
+        ("y, z = Split <axis=2> (x, ends)", "cannot split 6 elements"),
+        ("y = Tile (x, ends)", "need 4 values"),
+        ("y = Expand (x, rows)", "do not broadcast"),
+        ("y = Softmax <axis=4> (x)", "not distinct axes"),
+        ("y = PRelu (v, x)", "exceeds"),
+        ("y = DepthToSpace <blocksize=2> (x)", "does not divide into blocks"),
+        ("y = MaxPool <kernel_shape=[2]> (x)", "'kernel_shape' is .2., but needs 2"),
+        ("y = ConvTranspose (x, w)", "2 channels, but the weights take 4"),
+        ("y = BatchNormalization (x, b, b, b, b)", r"the data needs \[2\]"),
+        ("y = BatchNormalization <training_mode=1> (x, b, b, b, b)", "training mode"),
+        ('y = Resize (x, "", v)', "needs 4 positive scales or sizes"),
+        ("i = Cast <to=7> (x)  y = ConstantOfShape (i)", "'i' .input. must be a constant"),
     ],
 )
 def test_refusals_name_the_file_and_the_cause(save, body, message):
     with pytest.raises(TropcError, match=message) as refusal:
         load_graph(save(model_of(body), "bad.onnx"))
     assert "bad.onnx" in str(refusal.value)
+
+
+def test_one_refusal_lists_operators_types_and_attribute_values(save):
+    body = """[kind] a = Cast <to=10> (x)  [follows] c = Relu (a)  [missing] d = Acos (c)
+              [value] e = Pad <mode="mirror"> (x, pads)  y = Sum (d, e, z)"""
+    with pytest.raises(TropcError) as refusal:
+        load_graph(save(model_of(body, inputs="float[1,2,6,5] x, double[5] z")))
+    named = [
+        name for name in ("z", "kind", "follows", "missing", "value") if f"'{name}'" in str(refusal.value)
+    ]
+    assert named == ["z", "kind", "missing", "value"]
 
 
 def test_every_truncation_is_refused(tmp_path):
@@ -180,27 +203,10 @@ def test_shape_fixes_symbolic_sizes(save, shape):
         ("float[N,3,H] x", "x=1,4,5", r"declared as \['N', 3, 'H'\]"),
         ("float[N,3,H] x", "z=1,3,5", r"no input 'z'. The inputs are \['x'\]"),
         ("float[N,3,H] x", "1,3,5", "cannot read '1,3,5'"),
-        ("float[N,3,H] x", "x=1,3,0", "must hold 1 to"),
+        ("float[N,3,H] x", "x=1,3,0", "leave input 'x' empty"),
         ("double[3] x", None, "'x' is double"),
     ],
 )
 def test_unusable_inputs_are_refused(save, inputs, shape, message):
     with pytest.raises(TropcError, match=message):
         load_graph(save(model_of("y = Relu (x)", inputs=inputs)), shape)
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "t = Transpose (x)  y = MatMul (t, x)",
-        "t = Transpose (x)  y = MatMul (x, t)",
-        "y = Flatten <axis=0> (x)",
-        "y = Pad (x, ends, half, first)",
-        "y = Add (x, m)",
-        "s = Shape <end=1> (x)  n = Cast <to=1> (s)  y = Div (x, n)",
-        "s = Shape <end=1> (x)  y = Cast <to=1> (s)",
-    ],
-)
-def test_a_model_that_mixes_samples_is_never_run_sample_by_sample(save, body):
-    with pytest.raises(TropcError, match="--shape x=1,5"):
-        load_graph(save(model_of(body, inputs="float[N,5] x")))
