@@ -1,6 +1,7 @@
 import os
 import shutil
 from itertools import count
+from pathlib import Path
 
 import onnx
 import pytest
@@ -8,13 +9,21 @@ import pytest
 import tropc
 from tests import models
 
+REFERENCE = Path(__file__).parents[2] / "shared"
+
+
+def _cannot_run(reason):
+    """A test skips, except in CI, where it must run."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
 
 def require(program):
-    """The path of a system program. Without it a test skips, except in CI, where it must run."""
-    path = shutil.which(program)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed; see .ci/run")
-    return path
+    return shutil.which(program) or _cannot_run(f"{program} is not installed; see .ci/run")
+
+
+def reference_file(name):
+    """A model or data set from the folder of reference material beside the checkout."""
+    return REFERENCE / name if (REFERENCE / name).exists() else _cannot_run(f"../shared/{name} is absent")
 
 
 @pytest.fixture

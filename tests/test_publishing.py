@@ -41,7 +41,7 @@ def test_a_file_that_tropc_did_not_write_is_never_overwritten(model, tmp_path, n
     assert snapshot(tmp_path / "app") == {name: b"{}"}
 
 
-@pytest.mark.parametrize("name", ["example.c", "CMakeLists.txt", "net.h"])
+@pytest.mark.parametrize("name", ["example.c", "CMakeLists.txt", "net.h", "libnet.a"])
 def test_an_edited_file_is_never_overwritten(model, bundle_copy, name):
     folder = bundle_copy()
     (folder / name).write_text("my changes")
@@ -51,10 +51,18 @@ def test_an_edited_file_is_never_overwritten(model, bundle_copy, name):
     assert snapshot(folder) == before
 
 
-@pytest.mark.parametrize("name", ["libnet.so", "manifest.json"])
-def test_compiling_again_mends_a_damaged_bundle(model, bundle_copy, name):
+def test_a_changed_file_outlives_its_bundle(model, bundle_copy):
     folder = bundle_copy()
-    (folder / name).write_bytes((folder / name).read_bytes().replace(b"net_kernel1", b"net_kernel7"))
+    (folder / "libnet.a").write_text("mine")
+    tropc.compile(model, output=folder, name="other")
+    assert (folder / "libnet.a").read_text() == "mine"
+
+
+def test_compiling_again_mends_a_damaged_manifest(model, bundle_copy):
+    folder = bundle_copy()
+    (folder / "manifest.json").write_text(
+        (folder / "manifest.json").read_text().replace("kernel1", "kernel7")
+    )
     with pytest.raises(TropcError, match="Compile the model again"):
         load(folder)
     tropc.compile(model, output=folder)
@@ -111,7 +119,7 @@ def test_any_file_name_gives_a_usable_bundle_name(stem, name):
     assert bundle_name(None, stem) == name
 
 
-@pytest.mark.parametrize("name", ["", "../net", "my net", "2net", "stdio"])
+@pytest.mark.parametrize("name", ["", "../net", "my net", "2net", "stdio", "sem", 5])
 def test_an_unusable_name_is_refused(name):
     with pytest.raises(TropcError, match="--name"):
         bundle_name(name, "net")

@@ -41,7 +41,24 @@ def test_a_difference_in_nan_alone_is_found(build, save):
     for model in (masked, losing):
         model.graph.output[0].type.tensor_type.ClearField("shape")
     assert tropc.verify(build(masked), save(masked)).passed
-    assert not tropc.verify(build(masked), save(losing)).passed
+    assert tropc.verify(build(masked), save(losing)).outputs[0].wrong
+
+
+def test_a_huge_output_does_not_hide_errors_in_the_others(build, save):
+    text = 'm (float[1,8] x) => (float[1,8] y) { y = ai.tropc.TropicalMatMul <reduce="min"> (x, w) }'
+    w = models.normal(8, 8)
+    w[:, 0] = 1e9
+    result = tropc.verify(build(models.parse(text, w=w)), save(models.parse(text, w=w + np.float32(1e-3))))
+    assert result.outputs[0].wrong
+
+
+def test_a_changed_weight_that_never_wins_is_found(build, save):
+    text = 'm (float[1,2] x) => (float[1,1] y) { y = ai.tropc.TropicalMatMul <reduce="max"> (x, w) }'
+    first, second = (models.parse(text, opset=9, w=np.float32([[0], [loser]])) for loser in (-1e6, -2e6))
+    assert tropc.verify(build(first), save(first)).passed
+    result = tropc.verify(build(first), save(second))
+    assert not result.outputs[0].wrong
+    assert not result.passed
 
 
 @pytest.mark.parametrize(

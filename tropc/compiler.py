@@ -92,6 +92,7 @@ def _build(graph: Graph, name: str, target: Target, precision: str, folder: Path
         totals=count(graph.operations),
         multiplication_free=not multiplying,
         multiplying_kernels=multiplying,
+        source_weights=graph.source_weights,
         files={file: digest((folder / file).read_bytes()) for file in files},
     )
     write_manifest(manifest, folder)

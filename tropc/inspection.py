@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from tropc.frontend.shapes import ShapeOption
 
 
-def inspect_model(path: Path, shape: "ShapeOption" = None) -> dict[str, Any]:
+def inspect_model(path: Path, shape: "ShapeOption" = None, *, ir: bool = False) -> dict[str, Any]:
     from tropc.description import describe_layer, describe_near_misses, describe_port, group_layers
     from tropc.ir.counts import count
+    from tropc.ir.printer import format_graph
     from tropc.pipeline import load_graph
 
     graph = load_graph(path, shape)
@@ -30,7 +31,7 @@ def inspect_model(path: Path, shape: "ShapeOption" = None) -> dict[str, Any]:
         "near_misses": describe_near_misses(graph),
         "totals": count(graph.operations),
         "multiplication_free": all(layer["multiplication_free"] for layer in layers),
-    }
+    } | ({"ir": format_graph(graph)} if ir else {})
 
 
 def audit_bundle(folder: Path) -> dict[str, Any]:
@@ -46,6 +47,10 @@ def audit_bundle(folder: Path) -> dict[str, Any]:
             f"cannot audit {folder / manifest.library}: {error}. Compile the model again."
         ) from error
     failures = audit.failures(manifest.multiplying_kernels, manifest.layers)
+    explained = [audit.explain(name) for name in failures]
+    # The static library holds the same object, so it is as clean as long as it is the compiler's.
+    if digest(read_file(folder, manifest.archive)) != manifest.files[manifest.archive]:
+        explained.append(f"{manifest.archive}: changed since it was compiled, so the audit does not cover it")
     kernels = [
         {
             "name": name,
@@ -63,8 +68,8 @@ def audit_bundle(folder: Path) -> dict[str, Any]:
         "library": manifest.library,
         "architecture": manifest.architecture,
         "unchanged": digest(library) == manifest.files[manifest.library],
-        "passed": not failures,
-        "failures": [audit.explain(name) for name in failures],
+        "passed": not explained,
+        "failures": explained,
         "multiplication_free": all(found.is_clean for found in audit.functions.values()),
         "multiplies": sum(found.multiplies.total() for found in audit.functions.values()),
         "kernels": kernels,

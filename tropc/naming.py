@@ -10,7 +10,9 @@ _MAX_LENGTH = 64
 _SYSTEM_NAMES = re.compile(
     "alloca|assert|c|complex|cpuid|ctype|dirent|dl|dlfcn|elf|endian|errno|error|fcntl|features|fenv|float|"
     "gcc|inttypes|jni|limits|link|locale|m|malloc|math|memory|poll|pthread|regex|rt|sched|search|setjmp|"
-    "signal|std(align|arg|atomic|bool|def|int|io|lib)|strings?|syscall|threads|time|unistd|wchar|wctype|z"
+    "signal|std(align|arg|atomic|bool|def|int|io|lib)|strings?|syscall|threads|time|unistd|wchar|wctype|z|"
+    # With _init, _run or _destroy after them, these name functions of the C library.
+    "aio|cnd|getopt|io|mtx|res|sem|semaphore|svc|(posix|pthread)_.*"
 )
 
 
@@ -25,9 +27,9 @@ def _usable(text: str) -> str:
 
 
 def bundle_name(requested: str | None, model_stem: str) -> str:
-    if requested is not None and requested != _usable(requested):
+    if requested is not None and requested != _usable(str(requested)):
         raise TropcError(
             f"--name: {requested!r} cannot name C files and functions. Use letters, digits and underscores, "
-            f"and no system header's name: {_usable(requested)!r} would do."
+            f"and no name that the C library uses: {_usable(str(requested))!r} would do."
         )
     return requested or _usable(model_stem)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 
 from tropc.errors import TropcError
 from tropc.frontend.batching import import_batched
+from tropc.frontend.fingerprint import fingerprint
 from tropc.frontend.importer import import_graph
 from tropc.frontend.loading import read_model
 from tropc.frontend.operators import inline_other_functions
@@ -13,6 +15,8 @@ from tropc.frontend.shapes import ShapeOption, input_shapes
 from tropc.ir.graph import Graph
 from tropc.passes.fold_affine import fold_affine
 from tropc.passes.fuse import fuse
+from tropc.passes.lifting import lift
+from tropc.passes.sink_broadcasts import sink_broadcasts
 
 
 @contextmanager
@@ -29,4 +33,5 @@ def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
         model = inline_other_functions(model) if model.functions else model
         shapes = input_shapes(model.graph, shape)
         graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
-    return fuse(fold_affine(graph))
+    graph = replace(graph, source_weights=fingerprint(model))
+    return fuse(fold_affine(sink_broadcasts(lift(graph))))

@@ -11,11 +11,9 @@ from pathlib import Path
 from tropc.errors import TropcError
 from tropc.runtime.manifest import FILE_NAME, digest, read_manifest_fields
 
-_LIBRARY_SUFFIXES = (".so", ".a")
-
 
 def _own_files(folder: Path) -> set[str]:
-    """The files in `folder` that an earlier compile wrote. A text file that was edited is its editor's."""
+    """The files in `folder` that an earlier compile wrote. One that has changed since is no longer ours."""
     try:
         written = dict(read_manifest_fields(folder)["files"])
     except (TropcError, KeyError, TypeError, ValueError):
@@ -23,8 +21,7 @@ def _own_files(folder: Path) -> set[str]:
     return {FILE_NAME} | {
         path.name
         for path in folder.iterdir()
-        if path.name in written and path.is_file()
-        if path.suffix in _LIBRARY_SUFFIXES or digest(path.read_bytes()) == written[path.name]
+        if path.name in written and path.is_file() and digest(path.read_bytes()) == written[path.name]
     }
 
 

@@ -7,6 +7,7 @@ from os import PathLike
 import numpy as np
 
 from tropc.errors import TropcError
+from tropc.frontend.fingerprint import fingerprint
 from tropc.frontend.loading import read_model
 from tropc.frontend.oracle import Oracle
 from tropc.runtime import Network, load
@@ -16,10 +17,14 @@ from tropc.runtime.network import IndexOutOfRangeError
 
 Sample = list[np.ndarray]
 
-# Reordered sums move a result by this share of the output's largest magnitude, at most...
-RELATIVE_TOLERANCE = {"fp32": 2e-5}
-# ...unless the model magnifies rounding. So also allow what it makes of this relative change in its input.
-INPUT_JITTER = 2e-6
+# Every value may be off by this share of its own magnitude and of a typical one.
+RELATIVE_TOLERANCE = {"fp32": 1e-6}
+# How much rounding the model itself makes of a value is found by disturbing its input by this share...
+INPUT_JITTER = 3e-7
+# ...several times, and more before a value is called wrong. It may be off by a multiple of what it moved.
+_JITTERS, _MOST_JITTERS, _NOISE_MULTIPLE = 2, 12, 8
+# Integer inputs cannot be disturbed, so this share of the largest magnitude stands in for the noise.
+_ASSUMED_NOISE = 2e-6
 # Small inputs let the weights decide each winner; large ones let every tap win somewhere.
 _SCALES = (0.1, 1.0, 10.0, 100.0)
 _BATCH = 2
@@ -27,7 +32,7 @@ _BATCH = 2
 
 @dataclass
 class OutputComparison:
-    """`error` and `tolerance` are those of the sample where the error came closest to the tolerance."""
+    """`error` and `tolerance` are those of the value whose error was largest for its tolerance."""
 
     name: str
     values: int = 0
@@ -95,38 +100,68 @@ def _from_file(path: str | PathLike[str], inputs: Sequence[Tensor]) -> Iterator[
     return ([stack[index % len(stack), ...] for stack in stacks] for index in range(count))
 
 
-def _largest(array: np.ndarray) -> float:
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+def _magnitudes(array: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(array), np.abs(array), 0)
 
 
-def _compare(comparison: OutputComparison, got: np.ndarray, want: np.ndarray, tolerance: float) -> None:
+def _typical(magnitudes: np.ndarray) -> float:
+    return float(np.median(magnitudes[magnitudes > 0])) if magnitudes.any() else 0.0
+
+
+def _tolerance(want: np.ndarray, noise: np.ndarray, relative: float) -> np.ndarray:
+    sizes = _magnitudes(want)
+    # Near 0, functions such as the sigmoid are computed to a share of 1, not of their result.
+    typical = max(_typical(sizes), min(1.0, sizes.max(initial=0)))
+    return relative * (sizes + typical) + _NOISE_MULTIPLE * (noise + _typical(noise))
+
+
+def _wrong(got: np.ndarray, want: np.ndarray, tolerance: np.ndarray) -> int:
+    return int(np.count_nonzero(~np.isclose(got, want, rtol=0, atol=tolerance, equal_nan=True)))
+
+
+def _record(comparison: OutputComparison, got: np.ndarray, want: np.ndarray, tolerance: np.ndarray) -> None:
     comparison.values += want.size
-    comparison.wrong += int(np.count_nonzero(~np.isclose(got, want, rtol=0, atol=tolerance, equal_nan=True)))
-    error = _largest(got - want)
-    if not comparison.error or error * comparison.tolerance > comparison.error * tolerance:
-        comparison.error, comparison.tolerance = error, tolerance
+    comparison.wrong += _wrong(got, want, tolerance)
+    errors, tolerances = (
+        np.append(_magnitudes(got - want), comparison.error),
+        np.append(tolerance, comparison.tolerance),
+    )
+    worst = np.nan_to_num(errors / tolerances).argmax()
+    comparison.error, comparison.tolerance = float(errors[worst]), float(tolerances[worst])
 
 
 @np.errstate(all="ignore")
 def _check_sample(network: Network, oracle: Oracle, sample: Sample, result: Verification) -> None:
-    gots = network.run(sample)
+    gots = [array.astype(float) for array in network.run(sample)]
     non_finite = oracle.has_non_finite_weights or not all(
         np.isfinite(array).all() for array in (*sample, *gots)
     )
-    random = np.random.default_rng(result.samples)
-    jittered = [_jittered(array, random) for array in sample]
-    wants, nearby = (
-        oracle.run(dict(zip(oracle.input_names, arrays, strict=True)), non_finite=non_finite)
-        for arrays in (sample, jittered)
-    )
+
+    def expected(arrays: Sample) -> list[np.ndarray]:
+        feeds = dict(zip(oracle.input_names, arrays, strict=True))
+        return [np.asarray(array, float) for array in oracle.run(feeds, non_finite=non_finite)]
+
+    wants, random = expected(sample), np.random.default_rng(result.samples)
     result.samples += 1
-    for comparison, got, want, near in zip(result.outputs, gots, wants, nearby, strict=True):
+    for comparison, got, want in zip(result.outputs, gots, wants, strict=True):
         if got.shape != want.shape:
             result.problems.append(f"output {comparison.name!r} is {list(got.shape)}, not {list(want.shape)}")
-        else:
-            relative = RELATIVE_TOLERANCE[network.manifest.precision]
-            got, want = got.astype(float), want.astype(float)
-            _compare(comparison, got, want, relative * _largest(want) + _largest(near - want))
+            return
+
+    assumed = 0 if any(array.dtype.kind == "f" for array in sample) else _ASSUMED_NOISE
+    noises = [np.full(want.shape, assumed * _magnitudes(want).max(initial=0)) for want in wants]
+    relative = RELATIVE_TOLERANCE[network.manifest.precision]
+    for jitters in range(1, _MOST_JITTERS + 1):
+        nearby = expected([_jittered(array, random) for array in sample])
+        noises = [
+            np.maximum(n, _magnitudes(near - want))
+            for n, near, want in zip(noises, nearby, wants, strict=True)
+        ]
+        tolerances = [_tolerance(want, noise, relative) for want, noise in zip(wants, noises, strict=True)]
+        if jitters >= _JITTERS and not any(map(_wrong, gots, wants, tolerances)):
+            break
+    for comparison, got, want, tolerance in zip(result.outputs, gots, wants, tolerances, strict=True):
+        _record(comparison, got, want, tolerance)
 
 
 def verify(
@@ -168,6 +203,12 @@ def verify(
         except IndexOutOfRangeError:
             if inputs is not None:
                 raise
-        if result.problems:
+        if result.problems or any(output.wrong for output in result.outputs):
             break
+    # A tap that seldom wins can change without any sample showing it.
+    compiled, given = manifest.source_weights, fingerprint(proto)
+    if compiled["layout"] == given["layout"] and compiled["values"] != given["values"]:
+        result.problems.append(
+            f"{model} and the file that was compiled differ in the values of their weights"
+        )
     return result

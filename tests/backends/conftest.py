@@ -1,8 +1,10 @@
 import os
+from functools import partial
 
 import numpy as np
 import pytest
 
+from tropc import runtime
 from tropc.runtime import host
 
 SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "3")))
@@ -13,6 +15,7 @@ BUILDS = {
     "avx512": {"target": "x86", "cpu": "skylake-avx512"},
     "avx2": {"target": "x86", "cpu": "haswell"},
     "sse2": {"target": "x86", "cpu": "core2"},
+    "sse2 on wide layouts": {"target": "x86"},
 }
 NEEDS = {"zen5": "avx512", "avx512": "avx512", "avx2": "avx2"}
 
@@ -28,3 +31,9 @@ def options(request):
     if needed and not host.runs("x86_64", needed):
         pytest.skip(f"neither this machine nor the emulator runs {needed}")
     return BUILDS[request.param]
+
+
+@pytest.fixture
+def load(options):
+    """The emulator has no AVX, so there the default `x86` bundle takes its narrowest path."""
+    return partial(runtime.load, device="emulator" if options == {"target": "x86"} else None)

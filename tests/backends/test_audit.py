@@ -97,6 +97,12 @@ def test_a_multiply_in_the_entry_point_fails_the_audit(bundle_copy):
     assert audit_bundle(bundle)["failures"] == ["net_run: 1 x mul"]
 
 
+def test_a_changed_static_library_fails_the_audit(bundle_copy):
+    archive = bundle_copy("arm") / "libnet.a"
+    archive.write_bytes(archive.read_bytes()[:-4] + bytes.fromhex(PLANTED["arm"]["fmul"]))
+    assert not audit_bundle(archive.parent)["passed"]
+
+
 def test_a_tropical_kernel_may_not_call_an_ordinary_one(build):
     bundle = build(models.paper_network(), "arm")
     kernels = {

@@ -50,7 +50,7 @@ def test_c_gives_the_results_of_python(bundles, tmp_path, target, emulator):
     np.testing.assert_array_equal(together, want)
 
 
-@pytest.mark.parametrize("cpu", ["cortex-a53", "cortex-a76", "neoverse-v2", "apple-m4"])
+@pytest.mark.parametrize("cpu", ["cortex-a53", "cortex-a76", "neoverse-v2", "apple-m1", "apple-m4"])
 def test_code_tuned_for_any_arm_core_runs_on_the_oldest(build, bundles, cpu):
     x = models.normal(1, 3, 13, 11)
     tuned = load(build(models.tropical_network(), "arm", cpu=cpu), device="emulator")

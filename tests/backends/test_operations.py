@@ -12,7 +12,6 @@ from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Value
 from tropc.ir.reference import run_graph
 from tropc.passes.fuse import fuse
-from tropc.runtime import load
 
 X, Y, Z = map(Operand, range(3))
 NUMERIC = [dtype for dtype in DTYPES if dtype != "bool"]
@@ -61,7 +60,7 @@ class Model(Builder):
 
 
 @pytest.fixture
-def compiled(tmp_path, monkeypatch, options):
+def compiled(tmp_path, monkeypatch, options, load):
     def compiled(model):
         monkeypatch.setattr(compiler, "load_graph", lambda *_: fuse(model.graph()))
         tropc.compile("net.onnx", output=tmp_path, **options)

@@ -12,7 +12,6 @@ from tests.random_layers import random_conv, random_matmul, side_by_side, sprink
 from tropc.frontend.operators import attach_functions
 from tropc.passes import slicing
 from tropc.passes.layouts.choice import layouts
-from tropc.runtime import load
 
 CASES_PER_MODEL = 8
 # What to put into the run-time operands, and into what share of their elements.
@@ -27,8 +26,7 @@ SPOILERS = [
 ]
 
 
-def check_cases(bundle, cases, random):
-    network = load(bundle)
+def check_cases(network, cases, random):
     for specials, share in SPOILERS:
         feeds = [
             {
@@ -62,12 +60,12 @@ def any_plan(request, random, monkeypatch):
 
 
 @pytest.mark.parametrize("draw", [random_conv, random_matmul])
-def test_random_layers_match_the_formula(build, options, any_plan, draw, random):
+def test_random_layers_match_the_formula(build, load, options, any_plan, draw, random):
     cases = [draw(random) for _ in range(CASES_PER_MODEL)]
-    check_cases(build(side_by_side(cases), **options), cases, random)
+    check_cases(load(build(side_by_side(cases), **options)), cases, random)
 
 
-def test_random_graphs_match_onnx(build, options, any_plan, random):
+def test_random_graphs_match_onnx(build, load, options, any_plan, random):
     model, x = random_graph(random)
     network = load(build(model, **options))
     reference = ReferenceEvaluator(inline_local_functions(attach_functions(model)))

@@ -88,6 +88,7 @@ def test_inspect_gives_the_same_layers_for_a_model_and_its_bundle(tropc, bundles
     kinds = ["add", "compare", "multiply", "shift", "other"]
     assert reports[0]["totals"] == {kind: sum(counts[kind] for *_, counts in model) for kind in kinds}
     assert "TropicalConv max/min + Relu" in tropc("inspect", tropical_file)
+    assert "epilogue=maximum($0, 0)" in tropc("inspect", tropical_file, "--ir")
 
 
 @pytest.mark.parametrize("target", ["native", "arm"])
@@ -164,6 +165,7 @@ def test_targets(tropc):
         ("run BUNDLE x.npy --threads 0", "--threads"),
         ("run BUNDLE x.npy -o named.npz", "tropc did not write it"),
         ("run BUNDLE x.npy -o nowhere/out.npz", "cannot write"),
+        ("run BUNDLE x.npy -o out.npy", "Use out.npz"),
         ("verify BUNDLE cut.onnx", "truncated"),
         ("audit net.onnx", "is not a bundle"),
     ],

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tools.benchmark import arm_model
+from tools.benchmark import arm_model, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
@@ -75,7 +75,7 @@ def microseconds(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
 
 
-def peers_section(_: int) -> None:
+def peers_section(_: argparse.Namespace) -> None:
     results = [measure(workload, {**PEERS, ORDINARY: ordinary}) for workload in STANDARD + MM_VARIANTS]
     header, exact = ["", *(result.workload.name for result in results)], set(PEERS) - {NO_NAN}
     times = (
@@ -96,7 +96,7 @@ def peers_section(_: int) -> None:
     )
 
 
-def builds_section(_: int) -> None:
+def builds_section(_: argparse.Namespace) -> None:
     if not host.runs("x86_64", "avx2"):
         return
     rows = (
@@ -106,7 +106,8 @@ def builds_section(_: int) -> None:
     print_table("Share of each build's own limit", ["", *(workload.name for workload in STANDARD)], rows)
 
 
-def irregular_section(seed: int) -> None:
+def irregular_section(options: argparse.Namespace) -> None:
+    seed = options.seed
     results = sorted((measure(workload, {}) for workload in irregular(seed, 60)), key=Result.share)
     title = f"60 irregular layers, seed {seed}: median {statistics.median(map(Result.share, results)):.0%}"
     print_table(title, ["Slowest", "Share"], ([r.workload.name, f"{r.share():.0%}"] for r in results[:5]))
@@ -114,7 +115,7 @@ def irregular_section(seed: int) -> None:
     print_table("Layers with few pairs per byte", ["", "Share"], rows)
 
 
-def arm_section(_: int) -> None:
+def arm_section(_: argparse.Namespace) -> None:
     def span(shares: list[float]) -> str:
         return "-".join(dict.fromkeys(f"{share * 100:.0f}" for share in (min(shares), max(shares)))) + "%"
 
@@ -127,7 +128,7 @@ def arm_section(_: int) -> None:
         print_table("ARM inner loops, modelled", ["", *(workload.name for workload in STANDARD)], rows)
 
 
-def compile_section(_: int) -> None:
+def compile_section(_: argparse.Namespace) -> None:
     def row(target: str) -> list[str]:
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(STANDARD[-1].onnx(), Path(folder, "net.onnx"))
@@ -146,12 +147,33 @@ def compile_section(_: int) -> None:
     print_table("Compiling Net", header, map(row, ("native", "x86", "arm")))
 
 
+def models_section(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def row(path: Path) -> list[str]:
+            ours, theirs = whole_models.seconds_beside_onnxruntime(path, folder, ROUNDS)
+            return [path.stem, microseconds(ours), microseconds(theirs), f"{ours / theirs:.2f}"]
+
+        paths = [*whole_models.ordinary_files(folder), *options.models]
+        print_table(
+            "Ordinary models, in microseconds", ["", "tropc", "onnxruntime", "Ratio"], map(row, paths)
+        )
+        rows = (
+            [how, microseconds(seconds)] for how, seconds in whole_models.l2_seconds(folder, ROUNDS).items()
+        )
+        print_table("L2, lifted or not", ["Written with", "Microseconds"], rows)
+        seconds, peak = whole_models.tropical_resnet_compile(folder)
+        print(f"\nResNet-18 with F.unfold layers compiles in {seconds:.0f} s and {peak / 1e9:.1f} GB")
+
+
 SECTIONS = {
     "peers": peers_section,
     "builds": builds_section,
     "irregular": irregular_section,
     "arm": arm_section,
     "compile": compile_section,
+    "models": models_section,
 }
 
 
@@ -159,10 +181,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--seed", type=int, default=2027, help="draws the irregular layers")
+    parser.add_argument("--models", nargs="+", type=Path, default=[], help="more ONNX files to time")
     options = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in options.only:
-        SECTIONS[name](options.seed)
+        SECTIONS[name](options)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def _extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector:
 
 
 def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> Vector:
-    """TVM tells LLVM that integers do not overflow. At twice the width they cannot, and LLVM narrows again."""
+    """TVM tells LLVM that integers do not overflow. At twice the width they cannot; LLVM narrows again."""
     if a.dtype == "float32":
         return a.apply(operation, b)
     bits = np.iinfo(a.dtype).bits

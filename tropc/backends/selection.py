@@ -32,8 +32,8 @@ def _for_cpu(target: Target, cpu: str) -> Target:
     from tvm.target import codegen
 
     known = list(codegen.llvm_get_cpu_archlist(tvm.target.Target({"kind": "llvm", "mtriple": target.triple})))
-    if cpu not in known:
-        close = difflib.get_close_matches(cpu, known)
+    if not codegen.llvm_is_valid_cpu(str(cpu), target.triple):
+        close = difflib.get_close_matches(str(cpu), known)
         remedy = f"Did you mean {' or '.join(close)}?" if close else f"Known CPUs: {', '.join(known)}."
         raise TropcError(f"--cpu: target {target.name} has no CPU {cpu!r}. {remedy}")
     if target.architecture != "x86_64":

@@ -15,15 +15,18 @@ from tvm import s_tir, tirx
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
-from tropc.backends.tir import Block, Expr, Stmt
+from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import FLOAT32
 from tropc.ir.program import Nest
-from tropc.ir.view import Buffer
+from tropc.ir.view import Buffer, row_major_strides
 from tropc.passes.tiling import tile_regions, vector_count
 
 # Pairs of instructions in an unrolled loop body. More would crowd the decoded-instruction cache.
 _UNROLLED_PAIRS = 320
+# In elements.
+_UNCACHED_WEIGHTS, _LINE = 1 << 16, 16
+_MAX_PREFETCHES = 16
 
 _TO_LOOPS = tvm.transform.Sequential(
     [
@@ -89,6 +92,34 @@ def _one_tile(region: Nest, unit: VectorUnit) -> Nest:
     return replace(tile, w=tile.w.with_axes(2, 3, [unit.lanes], [1])) if tile.w_is_splat else tile
 
 
+def _prefetching(reduction: Stmt, region: Nest, weights: TirBuffer, indices: list[Expr]) -> Stmt:
+    """Large weights come from memory, so the tiles that pass over a panel each fetch part of the next."""
+    w, loops = region.w, range(len(indices))
+    moving, resting = ([axis for axis in loops if w.varies(axis) == wanted] for wanted in (True, False))
+    passes = math.prod(w.shape[axis] for axis in resting)
+    if not w.varies(region.vector_axis) or not moving or passes == 1 or w.distinct().size < _UNCACHED_WEIGHTS:
+        return reduction
+    panel = w.strides[moving[-1]]
+    if panel != w.distinct().size // math.prod(w.shape[axis] for axis in moving):
+        return reduction
+
+    def with_prefetches(statement: Stmt) -> Stmt:
+        if not isinstance(statement, tirx.For) or statement.kind != tirx.ForKind.SERIAL:
+            return statement
+        per_step = math.ceil(panel / passes / int(statement.extent))
+        shares = row_major_strides([*(w.shape[axis] for axis in resting), int(statement.extent), per_step])
+        start = tir.position(indices, w.strides) + panel
+        start += tir.position([*(indices[axis] for axis in resting), statement.loop_var], shares)
+        fetches = (
+            tir.prefetch(weights, start + offset) for offset in range(0, per_step, _LINE)[:_MAX_PREFETCHES]
+        )
+        return tirx.For(
+            statement.loop_var, 0, statement.extent, statement.kind, tirx.stmt_seq(*fetches, statement.body)
+        )
+
+    return tirx.stmt_seq(*map(with_prefetches, tirx.stmt_list(reduction)))
+
+
 def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
     axis, lanes = region.vector_axis, unit.lanes
     rows, width = region.shape[axis - 1 : axis + 1]
@@ -108,7 +139,7 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
             block.add(
                 tirx.DeclBuffer(parameter, data=tir.address(memory, tir.position(indices, view.strides)))
             )
-        block.add(function.body)
+        block.add(_prefetching(function.body, region, operands[1][1], indices))
 
         for row in range(rows):
             for start in range(0, width, lanes):

@@ -74,6 +74,16 @@ def address(buffer: TirBuffer, index: Expr) -> Expr:
     return tirx.address_of(load(buffer, index))
 
 
+def prefetch(buffer: TirBuffer, index: Expr) -> Stmt:
+    """Into the second-level cache. The address need not be valid."""
+    for_reading, second_level, data = 0, 2, 1
+    return tirx.Evaluate(
+        tirx.call_llvm_intrin(
+            "void", "llvm.prefetch", address(buffer, index), for_reading, second_level, data
+        )
+    )
+
+
 def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     """Pick lanes out of the vectors laid end to end."""
     return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])

@@ -75,15 +75,20 @@ def inspect(
         Path, typer.Argument(metavar="MODEL.onnx|BUNDLE", help="A model or a bundle.", readable=False)
     ],
     shape: Shape = None,
+    ir: Annotated[
+        bool, typer.Option("--ir", help="Print a model's operations after lifting and fusion.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """List the layers of a model or bundle, with shapes, op counts and memory."""
     from tropc.inspection import inspect_model
     from tropc.runtime.manifest import read_manifest
 
-    if path.is_dir() and shape:
-        raise TropcError("--shape: a bundle's shapes are fixed. Inspect the ONNX file, or leave --shape out.")
-    report = read_manifest(path).as_json() if path.is_dir() else inspect_model(path, shape)
+    if path.is_dir() and (shape or ir):
+        raise TropcError(
+            "--shape and --ir apply to an ONNX file, not to a bundle. Inspect the model instead."
+        )
+    report = read_manifest(path).as_json() if path.is_dir() else inspect_model(path, shape, ir=ir)
     output.show(report, output.inspected, json=json)
 
 

@@ -108,7 +108,9 @@ def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
 
 
 def inspected(report: Report) -> Lines:
-    return _overview(report, len(report["layers"]), len(report["near_misses"]))
+    yield from _overview(report, len(report["layers"]), len(report["near_misses"]))
+    if "ir" in report:
+        yield _text(report["ir"])
 
 
 def compiled(report: Report) -> Lines:

@@ -7,21 +7,35 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx.version_converter
 import onnxruntime
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tropc.errors import TropcError
-from tropc.frontend.operators import attach_functions, inline_other_functions
+from tropc.frontend.operators import DOMAIN, attach_functions, inline_other_functions
+from tropc.frontend.portable import OLDEST_OPSET
 
 _FATAL_ONLY = 4
+
+
+def _with_portable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    opset = next(
+        (each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), OLDEST_OPSET
+    )
+    if opset >= OLDEST_OPSET or all(node.domain != DOMAIN for node in model.graph.node):
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    except Exception as error:
+        raise TropcError(f"onnxruntime needs opset {OLDEST_OPSET} to run tropical nodes: {error}") from error
 
 
 class Oracle:
     """onnxruntime drops NaN in min and max, so onnx's reference evaluator judges non-finite values."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = attach_functions(model)
+        self._model = attach_functions(_with_portable_opset(model))
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         # Its rewrites are one more thing that could be wrong.

@@ -1,7 +1,7 @@
 """A model as operations in execution order."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tropc.ir.operations import Operation, Value
 
@@ -31,6 +31,7 @@ class Graph:
     operations: tuple[Operation, ...]
     outputs: tuple[Port, ...]
     near_misses: tuple[NearMiss, ...] = ()
+    source_weights: dict[str, str] = field(default_factory=dict)  # a fingerprint of the file
 
     def __post_init__(self) -> None:
         defined = {port.value for port in self.inputs}

@@ -48,8 +48,10 @@ def _as_epilogue(producer: Contraction | Reduce, consumer: Elementwise) -> Opera
         return None
     operands = [producer.output, *producer.extras]
     epilogue = _compose(consumer, producer.output, producer.epilogue, operands)
+    if epilogue is None:
+        return None
     fused = _kinds(producer, consumer)
-    return epilogue and replace(
+    return replace(
         producer, output=consumer.output, fused=fused, epilogue=epilogue, extras=tuple(operands[1:])
     )
 
@@ -57,6 +59,8 @@ def _as_epilogue(producer: Contraction | Reduce, consumer: Elementwise) -> Opera
 def _inlined(producer: Elementwise, consumer: Elementwise | Reduce) -> Operation | None:
     operands = list(producer.operands)
     expression = _compose(consumer, producer.output, producer.expression, operands)
+    layer: Operation
+    other: Operation
     if isinstance(consumer, Reduce):
         keeps_shape = (
             producer.output.shape == consumer.domain == np.broadcast_shapes(*(v.shape for v in operands))

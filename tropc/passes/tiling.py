@@ -25,6 +25,8 @@ BUNCH_TEMPORARIES = 12  # registers for the sums in flight, and for operands tha
 BUNCHED_SLOTS = 1.6  # what a term in a bunch costs, against 2 for a float add and max
 # The largest tiles that LLVM keeps in 32 registers when it hoists sums, by the reduction's stages.
 HOISTED_CELLS, HOISTED_VECTORS = {1: 16, 2: 6}, 4
+TEMPORARIES = {16: 2, 32: 5}  # by registers; with 32, a tile that fills them gains nothing and may spill
+PANEL_BYTES = 600 << 10  # beyond this, the weights of one column of tiles leave a second-level cache
 LATENCY = 4  # cycles between dependent operations, on the slower cores
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
@@ -68,7 +70,7 @@ class _Problem:
         if self.unit.hoists_sums and self.slots_per_term > 1:
             return rows * vectors <= HOISTED_CELLS[self.stages] and vectors <= HOISTED_VECTORS
         operands = vectors * self.bunch if rows > 1 else 1
-        temporaries = 2 if self.bunch == 1 else BUNCH_TEMPORARIES
+        temporaries = TEMPORARIES[self.unit.registers] if self.bunch == 1 else BUNCH_TEMPORARIES
         return rows * vectors * self.stages + operands + temporaries <= self.unit.registers
 
     def tile_cycles(self, axis: int | None, rows: int, vectors: int) -> float:
@@ -89,6 +91,8 @@ class _Problem:
         slots = cells * self.slots_per_term + broadcasts * self.unit.broadcast_takes_slot
         # Loads rarely bound a step, but fewer is better, and a whole vector takes more cache bandwidth.
         traffic = (x_loads + w_loads) / 8 + broadcasts / 16
+        if self.w_varies[-1] and self.steps * self.bunch * vectors * self.unit.bytes > PANEL_BYTES:
+            traffic += w_loads
         step = max(self.bunch * max(slots, loads) / 2, LATENCY) + self.bunch * traffic
         return step * self.steps + cells * (2 + self.epilogue_calls / 2) + TILE_OVERHEAD
 

@@ -2,7 +2,6 @@
 
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -41,7 +40,7 @@ def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.
             )
     except OSError as error:
         raise TropcError(f"cannot read {path}: {error.strerror}. Give a .npy or .npz file.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError) as error:
+    except Exception as error:  # NumPy passes on whatever its parsers and zipfile raise
         raise TropcError(
             f"{path} is not a whole .npy or .npz file of numbers. Save it with numpy.save."
         ) from error
@@ -54,6 +53,8 @@ def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.
 
 
 def check_output_path(path: Path) -> None:
+    if path.suffix == ".npy":
+        raise TropcError(f"-o: outputs are saved by name, in an .npz file. Use {path.with_suffix('.npz')}.")
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     if zipfile.is_zipfile(path):

@@ -56,6 +56,7 @@ class Manifest:
     multiplication_free: bool
     # The functions that may hold multiplies. The audit fails on one anywhere else.
     multiplying_kernels: list[str]
+    source_weights: dict[str, str]
     files: dict[str, str]
 
     @property
@@ -129,6 +130,6 @@ def read_intact_file(folder: str | PathLike[str], manifest: Manifest, name: str)
     content = read_file(folder, name)
     if digest(content) != manifest.files[name]:
         raise DamagedFileError(
-            f"{Path(folder) / name} has changed since it was compiled. Compile the model again."
+            f"{Path(folder) / name} has changed since it was compiled. Delete it, and compile again."
         )
     return content

@@ -115,7 +115,7 @@ def spatial_choices(op: Convolution) -> Iterator[tuple[Sequence[int] | None, int
 def with_whole_phases(op: Convolution) -> Convolution | None:
     """The same layer, with masked taps added so that the stride divides the last axis of the kernel."""
     extra = -op.w.shape[-1] % op.strides[-1]
-    if not extra or not op.arithmetic.masks or op.w.data is None:
+    if not 0 < extra <= op.w.shape[-1] or not op.arithmetic.masks or op.w.data is None:
         return None
     mask = REDUCER_IDENTITY[op.arithmetic.window]
     weights = np.pad(op.w.data, [*[(0, 0)] * (op.w.data.ndim - 1), (0, extra)], constant_values=mask)
