@@ -63,6 +63,8 @@ def model(save):
         "s = Concat <axis=0> (n, back)  q = Equal (s, back)  t = Where (q, one, s)  y = Expand (x, t)",
         "s = Shape (x)  y = ConstantOfShape (s)",
         "t = Transpose (x)  p = MatMul (square, t)  y = Transpose (p)",
+        "t = Transpose (x)  f = Reshape (t, back)  r = Relu (f)  s = Shape (t)  u = Reshape (r, s)  "
+        "y = Transpose (u)",
         "u = Unsqueeze (x, one)  y = ConvTranspose <strides=[2]> (u, kernel)",
         "u = Unsqueeze (x, one)  y = MaxPool <kernel_shape=[3], pads=[1,1]> (u)",
         's = Concat <axis=0> (n, eight)  y = Resize <mode="linear"> (x, "", "", s)',
@@ -85,6 +87,7 @@ def test_independent_samples_run_one_by_one(model, body):
         "y = Flatten <axis=0> (x)",
         "t = Transpose (x)  y = Reshape (t, back)",
         "t = Transpose (x)  s = Shape (x)  y = Reshape (t, s)",
+        "t = Transpose (x)  f = Reshape (t, back)  g = Reshape (x, back)  y = Add (g, f)",
         "y = Add (x, rows)",
         "y = Softmax <axis=0> (x)",
         "m = ReduceMax (x, zero)  y = Sub (x, m)",

@@ -3,10 +3,12 @@
 A bundle runs such a batch sample by sample. That is right only if no sample affects another, so the model is
 imported at two batch sizes and compared. Every tensor must either stay as it is, or grow along one axis, its
 batch axis, where it then holds one block per sample. Each operation must keep those blocks apart and in
-order. Two sizes speak for all of them as long as nothing branches on the size, which is checked too.
+order. A reshape may merge earlier axes into the batch axis, as attention does with time: the samples then
+take turns, for several rounds. Two batch sizes speak for all of them as long as nothing branches on the size,
+which is checked too.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import zip_longest
 from math import prod
@@ -104,8 +106,6 @@ def _keeps_samples_apart(one: Operation, many: Operation) -> bool:
     match one, many:
         case Restride(), Restride():
             return _view_keeps_blocks(one, many)
-        case Reshape(), _ if reads_batch:
-            return prod(one.x.shape[: sources[0]]) == prod(one.output.shape[:target])
         case Concat(), _:
             return target != one.axis
         case Gather(), _:
@@ -114,6 +114,17 @@ def _keeps_samples_apart(one: Operation, many: Operation) -> bool:
             return sources[0] in (None, 0) and all(source is None for source in sources[1:])
     # In the other operations, anything that crosses the batch axis changes how the output grows.
     return True
+
+
+def _rounds_after(one: Operation, many: Operation, rounds: Mapping[Value, int]) -> int | None:
+    """How often each sample has its turn along the output's batch axis. None if they get out of step."""
+    axes = {a: _batch_axis(a, b) for a, b in zip(one.inputs, many.inputs, strict=True)}
+    count, *others = {rounds.get(value, 1) for value, axis in axes.items() if axis is not None} or {1}
+    target = _batch_axis(one.output, many.output)
+    if target is None or not isinstance(one, Reshape):
+        return None if others else count
+    count, rest = divmod(count * prod(one.x.shape[: axes[one.x]]), prod(one.output.shape[:target]))
+    return None if rest or one.output.shape[target] % count else count
 
 
 def _slices_every_batch_alike(one: Node, many: Node) -> bool:
@@ -155,8 +166,11 @@ def _never_branches_on_size(one: Node, many: Node) -> bool:
 
 def _offenders(one: Importer, many: Importer, graphs: Sequence[Graph]) -> Iterator[str]:
     operations = (map(_without_uniform_operands, graph.operations) for graph in graphs)
+    rounds: dict[Value, int] = {}
     for small, large in zip_longest(*operations):
-        if not _keeps_samples_apart(small, large):
+        if _keeps_samples_apart(small, large) and (count := _rounds_after(small, large, rounds)):
+            rounds[small.output] = count
+        else:
             yield f"node {(large or small).name!r} does not keep the samples of a batch apart"
     for node, probe in zip(one.nodes, many.nodes, strict=True):
         if not _never_branches_on_size(node, probe):
@@ -164,7 +178,7 @@ def _offenders(one: Importer, many: Importer, graphs: Sequence[Graph]) -> Iterat
     for port, other in zip(*(graph.outputs for graph in graphs), strict=True):
         if not _is_separable(port.value, other.value):
             yield f"output {port.name!r} is computed from the batch size"
-        if _batch_axis(port.value, other.value):
+        if _batch_axis(port.value, other.value) or rounds.get(port.value, 1) > 1:
             yield f"output {port.name!r} does not have the batch as its first axis"
 
 
