@@ -14,6 +14,8 @@ from tropc.passes.lifting import tables
 from tropc.passes.lifting.form import Form
 from tropc.passes.lifting.misses import Miss, require
 
+_OVERLAP_SAMPLE = 1 << 20  # windows that overlap at all do so among their first rows
+
 
 @dataclass(frozen=True)
 class Filters:
@@ -47,7 +49,7 @@ class Filters:
 
 def _overlaps(index: np.ndarray) -> bool:
     """Whether some element is read by different terms of different rows."""
-    rows, terms = np.nonzero(index >= 0)
+    rows, terms = np.nonzero(index[: max(_OVERLAP_SAMPLE // index.shape[1], 2)] >= 0)
     elements = index[rows, terms]
     reader = np.empty(elements.max(initial=0) + 1, int)
     reader[elements] = np.arange(len(elements))

@@ -79,6 +79,11 @@ class Form:
         return self.weight is None and self.override is None and self.window is None
 
     @property
+    def has_two_stages(self) -> bool:
+        """If not, any term can count as a tap or as a channel."""
+        return self.channels > 1 or self.scale is not None
+
+    @property
     def weights(self) -> np.ndarray:
         return table_of(np.zeros((), np.float32), self.shape) if self.weight is None else self.weight
 

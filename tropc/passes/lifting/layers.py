@@ -36,7 +36,7 @@ def _finished(builder: Builder, form: Form, y: Value, indices: np.ndarray) -> Va
 def emit_product(builder: Builder, filters: Filters) -> Value:
     form, source = filters.form, filters.form.source.value
     assert form.window
-    require(form.channel is None and filters.index.min() >= 0)
+    require(not form.has_two_stages and filters.index.min() >= 0)
     groups, rows, inner = filters.index.shape
     # A min or max takes its terms in any order, and the source's own needs no move.
     order = np.argsort(filters.index[0, 0], stable=True)
@@ -89,11 +89,12 @@ def emit_convolution(builder: Builder, filters: Filters, windows: Windows) -> Va
     x, pads = arrange(builder, _signed(builder, source, form.sign), image), windows.pads
     if windows.wraps:
         x, pads = builder.pad(x, ((0, 0), (0, 0), *pads), "wrap"), ((0, 0),) * len(pads)
+    channel = form.last_reducer if windows.channels == form.channels else form.window
     count, factors = filters.groups * filters.outputs, _factors(filters, windows)
     y = builder.emit(
         Convolution,
         [samples // copies, count * copies, *windows.positions],
-        arithmetic=Arithmetic("add", form.window, form.last_reducer, masks=True),
+        arithmetic=Arithmetic("add", form.window, channel, masks=True),
         x=x,
         w=per_filter(_kernel(filters, windows, REDUCER_IDENTITY[form.window])),
         scale=None if factors is None else per_filter(factors),

@@ -5,7 +5,7 @@ from functools import reduce
 
 from tropc.ir.builder import Builder
 from tropc.ir.expression import Operand, call
-from tropc.ir.operations import Operation, Reshape
+from tropc.ir.operations import Operation, Reshape, Value
 from tropc.passes.lifting.filters import Filters, sort_into_filters
 from tropc.passes.lifting.form import Form
 from tropc.passes.lifting.layers import emit_convolution, emit_product
@@ -22,19 +22,28 @@ class Layer:
     operations: list[Operation]  # the last one defines the region's root
 
 
-def _has_output_axis(structure: Structure, anchor: Step) -> bool:
-    """Whether the input was unsqueezed to meet the weights. That tells one neuron from a bias."""
-    step = structure.steps.get(anchor.variables[0])
+def _is_unsqueezed(structure: Structure, value: Value) -> bool:
+    step = structure.steps.get(value)
     if step is None or not isinstance(step.operation, Reshape):
         return False
-    before, after = step.operation.x.shape, step.output.shape
+    before, after = step.operation.x.shape, value.shape
     return len(after) > len(before) and [n for n in after if n > 1] == [n for n in before if n > 1]
+
+
+def _is_bias(structure: Structure, anchor: Step, filters: Filters) -> bool:
+    """A product with one row or column is a bias, unless its operands were shaped to meet as a product's."""
+    is_spelled_out = all(_is_unsqueezed(structure, value) for value in anchor.variables)
+    if filters.form.weight_source is None:
+        return filters.outputs == 1 and not is_spelled_out
+    shorter, longer = sorted([filters.outputs, filters.positions])
+    is_vector_product = longer > 1 and (is_spelled_out or len(anchor.output.shape) <= 3)
+    return shorter == 1 and not is_vector_product
 
 
 def _is_convolution(form: Form, windows: Windows) -> bool:
     source = form.source.value
     is_image = len(source.shape) >= 4 and windows.image.shape == source.shape and max(windows.positions) > 1
-    return windows.is_sliding or form.channel is not None or is_image
+    return windows.is_sliding or form.has_two_stages or is_image
 
 
 class _Attempts:
@@ -46,15 +55,11 @@ class _Attempts:
         self.misses: set[Miss] = set()
 
     def _check_dense(self, region: Region, filters: Filters) -> None:
-        """Any sum is dense over a tensor that already holds its windows, and a bias looks like one neuron."""
+        """Any sum is dense over a tensor that already holds its windows, so those must not overlap."""
         assert self.earliest
         overlap = None if region.weight_source else self.earliest.overlap()
         require(overlap is None, overlap)
-        require(not filters.form.pools_terms)
-        if region.weight_source:
-            require(filters.outputs * filters.positions > 1)
-        else:
-            require(filters.outputs > 1 or _has_output_axis(self.structure, region.anchor))
+        require(not filters.form.pools_terms and not _is_bias(self.structure, region.anchor, filters))
 
     def _fit(self, region: Region, form: Form) -> tuple[Filters, Windows | None]:
         """Without windows, the layer is a product."""
@@ -70,8 +75,9 @@ class _Attempts:
     def emit(self, region: Region) -> list[Operation]:
         root, branches = region.root, trace(self.structure, region)
         require(sum(form.terms for form in branches) - root.output.size <= region.work)
-        # A negation belongs to the layer only if it undoes one, as in -max(w - x).
-        require(root.action is not Action.NEGATE or all(form.sign > 0 for form in branches))
+        # A negation at either end belongs to the layer only if it undoes another, as in -max(-x + w).
+        if root.action is Action.NEGATE or region.negates_source:
+            require(any(form.sign > 0 for form in branches))
         fits = [self._fit(region, form) for form in branches]
         kind = "TropicalConv" if any(windows for _, windows in fits) else "TropicalMatMul"
         builder = Builder(region.last_reduction.name, kind, root.output.name)

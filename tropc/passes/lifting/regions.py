@@ -43,6 +43,12 @@ class Region:
         return next(step.operation for step in reversed(self.steps.values()) if step.reduces)
 
     @property
+    def negates_source(self) -> bool:
+        return any(
+            step.action is Action.NEGATE and self.source in step.variables for step in self.steps.values()
+        )
+
+    @property
     def work(self) -> int:
         """How many times two run-time elements are combined by a reducer."""
         return sum(
@@ -58,13 +64,21 @@ class Structure:
         self.users = graph.users()
         self._order = {value: number for number, value in enumerate(self.steps)}
 
+    def _weighs(self, step: Step) -> bool:
+        """Whether it could be the addition of weights: those are constant, or else broadcast."""
+        if step.action not in (Action.ADD, Action.SUBTRACT):
+            return False
+        return bool(step.constants) or any(
+            self.ancestry(v)[0].size < step.output.size for v in step.variables
+        )
+
     def anchors(self, root: Step) -> list[Step]:
         """Behind a min or max, the nearest addition of weights, and any mask that could stand in for it."""
         masks: list[Step] = []
         queue, seen = deque([(root, False)]), set()
         while queue:
             step, selected = queue.popleft()
-            if selected and step.weighs:
+            if selected and self._weighs(step):
                 return [step, *masks[:1]]
             if selected and step.action is Action.MASK:
                 masks.append(step)

@@ -10,11 +10,12 @@ combines no more terms than the operations that it replaces.
 from dataclasses import replace
 
 from tropc.ir.graph import Graph, NearMiss
-from tropc.ir.operations import Operation, Value
+from tropc.ir.operations import Contraction, Operation, Value
 from tropc.passes.lifting.misses import Miss, NotLifted
 from tropc.passes.lifting.one_hot import spell_as_moves
 from tropc.passes.lifting.recognise import recognise
 from tropc.passes.lifting.regions import Structure
+from tropc.passes.lifting.round_trips import drop_round_trips
 from tropc.passes.lifting.steps import Action, Step
 
 Replacements = dict[Value, list[Operation]]
@@ -68,5 +69,6 @@ def lift(graph: Graph) -> Graph:
     search = _Search(_spliced(graph, respelled))
     # What was respelled for the search keeps its operation. The moves stay only where a layer reads them.
     kept = {op.output: [*respelled[op.output][:-1], op] for op in graph.operations if op.output in respelled}
-    misses = dict.fromkeys(reversed(search.misses.values()))
-    return replace(_spliced(graph, kept | search.layers), near_misses=(*graph.near_misses, *misses))
+    results = [op.output for layer in search.layers.values() for op in layer if isinstance(op, Contraction)]
+    lifted = drop_round_trips(_spliced(graph, kept | search.layers), results)
+    return replace(lifted, near_misses=(*graph.near_misses, *dict.fromkeys(reversed(search.misses.values()))))

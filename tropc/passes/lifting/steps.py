@@ -56,13 +56,6 @@ class Step:
     def selects(self) -> bool:
         return self.reduces and self.reducer != "sum"
 
-    @property
-    def weighs(self) -> bool:
-        """Whether it could be the addition of weights: those are constant, or else broadcast."""
-        return self.action in (Action.ADD, Action.SUBTRACT) and (
-            bool(self.constants) or any(value.size < self.output.size for value in self.arguments)
-        )
-
 
 _BINARY: dict[str, tuple[Action, Reducer]] = {
     "add": (Action.ADD, "sum"),
@@ -110,10 +103,8 @@ def step_of(operation: Operation) -> Step | None:
             return Step(operation, Action.MOVE, (operation.x,))
         case Concat():
             return Step(operation, Action.CONCAT, operation.parts)
-        # Pooling is a layer of its own, even where it would merge with the one before it.
-        case Reduce(reducer="sum" | "min" | "max") if "Pool" not in operation.kind:
-            if operation.expression == operation.epilogue == IDENTITY:
-                return Step(operation, Action.REDUCE, operation.operands, operation.reducer)
+        case Reduce(reducer="sum" | "min" | "max") if operation.expression == operation.epilogue == IDENTITY:
+            return Step(operation, Action.REDUCE, operation.operands, operation.reducer)
         case Elementwise() if called := single_call(operation):
             return _elementwise_step(operation, *called)
     return None

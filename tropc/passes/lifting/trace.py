@@ -90,6 +90,8 @@ class _Tracer:
             case Action.REDUCE if isinstance(operation, Reduce):
                 branches = self.branches(first)
                 require(len(branches) == 1 or operation.reducer == "sum")
+                # Pooling that follows a layer is a layer of its own, even where the two would merge.
+                require(branches[0].window is None or "Pool" not in operation.kind)
                 return [form.reduced(operation.reducer, operation.axes, shape) for form in branches]
         raise NotLifted
 

@@ -113,7 +113,7 @@ def _fit(filters: Filters, index: np.ndarray, terms: np.ndarray, skipped: np.nda
     groups = coordinates[:: filters.positions] - rows[0]
 
     windowed = _varies(rows) & _varies(columns)
-    if form.channel:
+    if form.has_two_stages:
         _, first_terms, channel_of = np.unique(terms // form.taps, return_index=True, return_inverse=True)
         require(len(first_terms) == form.channels)
         windowed |= (columns != columns[first_terms[channel_of]]).any(axis=0)
@@ -126,7 +126,7 @@ def _fit(filters: Filters, index: np.ndarray, terms: np.ndarray, skipped: np.nda
     across = np.where(np.isin(range(len(shape)), spatial), 0, strides)
     samples, sample_of = np.unique(rows @ across, return_inverse=True)
     channels, channel_of = np.unique(columns @ across, return_inverse=True)
-    if form.channel:
+    if form.has_two_stages:
         # The second reduction must be over exactly the channels.
         pairs = np.unique(terms // form.taps * len(channels) + channel_of)
         require(len(pairs) == len(channels) == form.channels)
