@@ -1,5 +1,8 @@
 """ONNX in: what is accepted means what onnxruntime says, and the rest is refused by name."""
 
+import itertools
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -9,6 +12,7 @@ from tests.models import normal, paper_network, parse
 from tools import operator_table
 from tropc import TropcError
 from tropc.frontend.node import OPERATORS
+from tropc.inspection import inspect_model
 from tropc.ir.reference import run_graph
 from tropc.pipeline import load_graph
 
@@ -210,3 +214,29 @@ def test_shape_fixes_symbolic_sizes(save, shape):
 def test_unusable_inputs_are_refused(save, inputs, shape, message):
     with pytest.raises(TropcError, match=message):
         load_graph(save(model_of("y = Relu (x)", inputs=inputs)), shape)
+
+
+def test_a_damaged_byte_gives_a_graph_or_a_refusal(tmp_path):
+    body = f"""[conv] a = {CONV} <window="max", channel="sum", pads=[1,0,1,0]> (x, w)
+               c = Relu (a)  y = Reshape (c, flat)"""
+    model = parse(f"m (float[N,2,6,5] x) => (float y) {{ {body} }}", w=WEIGHTS["w"][:1], flat=WEIGHTS["flat"])
+    content, refused = model.SerializeToString(), 0
+    for position, flip in itertools.product(range(len(content)), (0x01, 0x08, 0x80, 0xFF)):
+        damaged = content[:position] + bytes([content[position] ^ flip]) + content[position + 1 :]
+        (tmp_path / "bad.onnx").write_bytes(damaged)
+        try:
+            json.dumps(inspect_model(tmp_path / "bad.onnx"))
+        except TropcError:
+            refused += 1
+    assert refused > len(content)
+
+
+def test_an_old_clip_has_finite_default_bounds(save):
+    graph = load_graph(save(model_of("y = Clip <min=0.0> (x)", 9, "float[1] x")))
+    assert run_graph(graph, [np.float32([np.inf])])[0] == np.finfo(np.float32).max
+
+
+@pytest.mark.parametrize("shape", [(1, 5), {"x": 5}, 7])
+def test_a_shape_of_the_wrong_form_is_refused(save, shape):
+    with pytest.raises(TropcError, match="--shape"):
+        load_graph(save(model_of("y = Relu (x)", inputs="float[N,W] x")), shape)

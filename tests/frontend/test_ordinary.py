@@ -107,10 +107,6 @@ def test_nan_counts_in_every_position_and_nothing_multiplies(body, formula):
     assert count(graph_for(body, {"x": x}, 13).operations)["multiply"] == 0
 
 
-def test_an_unset_clip_bound_lets_infinity_through():
-    assert imported("y = Clip <min=0.0> (x)", {"x": np.float32([np.inf])}, 9)[0] == np.inf
-
-
 @pytest.mark.parametrize(
     ("name", "formula"),
     [

@@ -95,6 +95,8 @@ def test_transposed_convolution(seed):
         {"x": normal(2, 2 * groups, *extents)},
         {"w": normal(2 * groups, 3, *kernel), "b": normal(3 * groups)},
     )
+    if seed % 4 == 0:
+        inputs["x"].flat[rng.integers(inputs["x"].size)] = np.inf
     if seed % 2:
         inputs, weights = inputs | weights, {}
     assert_matches_onnxruntime(body, inputs, **weights)

@@ -39,19 +39,21 @@ _TO_LOOPS = tvm.transform.Sequential(
 )
 
 
-def _unrolled_taps(tile: Nest) -> int:
+def _unrolled_taps(tile: Nest, unit: VectorUnit) -> int:
     """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
     if tile.careful:
         return 0
     cells = math.prod(tile.shape[:2]) * len(tile.bunch)
-    most = len(tile.taps) if tile.has_two_stages or not tile.channels else min(1, len(tile.taps))
+    # Given a whole window at once, a scheduler for in-order cores starts more loads than there are registers.
+    whole = tile.has_two_stages or not (tile.channels or unit.hoists_sums)
+    most = len(tile.taps) if whole else min(1, len(tile.taps))
     return max(
         n for n in range(most + 1) if cells * math.prod(tile.taps[len(tile.taps) - n :]) <= _UNROLLED_PAIRS
     )
 
 
-def _schedule(function: Any, tile: Nest) -> Any:
-    schedule = s_tir.Schedule(function)
+def _schedule(tile: Nest, unit: VectorUnit) -> Any:
+    schedule = s_tir.Schedule(define(tile, unit))
 
     def in_registers(block: Any, registers: list[Any], reductions: list[Any], unrolled: int) -> None:
         rows, vectors, lanes = registers
@@ -63,14 +65,14 @@ def _schedule(function: Any, tile: Nest) -> Any:
     result = schedule.get_sblock(RESULT_BLOCK)
     loops = schedule.get_loops(result)
     registers, reductions = loops[:3], loops[3:]
-    in_registers(result, registers, reductions, 0 if tile.has_two_stages else _unrolled_taps(tile))
+    in_registers(result, registers, reductions, 0 if tile.has_two_stages else _unrolled_taps(tile, unit))
     if tile.has_two_stages:
         window = schedule.get_sblock(WINDOW_BLOCK)
         schedule.compute_at(window, reductions[-1], preserve_unit_loops=True)
         schedule.set_scope(window, 0, "local")
         loops = schedule.get_loops(window)[len(reductions) :]
         taps = loops[len(loops) - len(tile.taps) :]
-        in_registers(window, loops[:3], taps, _unrolled_taps(tile))
+        in_registers(window, loops[:3], taps, _unrolled_taps(tile, unit))
         schedule.decompose_reduction(window, taps[0])
     schedule.decompose_reduction(result, reductions[0])
     return _TO_LOOPS(schedule.mod)["main"]
@@ -125,7 +127,7 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
     rows, width = region.shape[axis - 1 : axis + 1]
     vectors = vector_count(width, unit)
     tile = _one_tile(region, unit)
-    *operand_parameters, result_parameter = (function := _schedule(define(tile, unit), tile)).params
+    *operand_parameters, result_parameter = (function := _schedule(tile, unit)).params
 
     outside = Block()
     target, *extras = ((view, outside.declare(view, pointers)) for view in (region.target, *region.extras))

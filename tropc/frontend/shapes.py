@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
 from tropc.errors import TropcError
@@ -34,9 +35,9 @@ def shape_flag(name: str, shape: Sequence[int | str]) -> str:
 
 def _parse(option: ShapeOption) -> dict[str, Shape]:
     if isinstance(option, Mapping):
-        option = [f"{name}={','.join(map(str, shape))}" for name, shape in option.items()]
+        option = [f"{name}={','.join(map(str, np.ravel(shape)))}" for name, shape in option.items()]
     shapes = {}
-    for text in [option] if isinstance(option, str) else option or ():
+    for text in map(str, option if isinstance(option, list | tuple) else filter(None, [option])):
         match = re.fullmatch(r"(.+)=\s*(\d+(?:\s*[,x]\s*\d+)*)\s*", text, re.DOTALL)
         if not match:
             raise TropcError(

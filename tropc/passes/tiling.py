@@ -70,6 +70,9 @@ class _Problem:
         if self.unit.hoists_sums and self.slots_per_term > 1:
             return rows * vectors <= HOISTED_CELLS[self.stages] and vectors <= HOISTED_VECTORS
         operands = vectors * self.bunch if rows > 1 else 1
+        if self.x_varies[-1] and self.w_varies[-1]:
+            # Depthwise: no operand is a broadcast, and LLVM keeps each vector of x for the next tap.
+            operands += 2 * rows * vectors
         temporaries = TEMPORARIES[self.unit.registers] if self.bunch == 1 else BUNCH_TEMPORARIES
         return rows * vectors * self.stages + operands + temporaries <= self.unit.registers
 

@@ -16,6 +16,7 @@ from tropc.frontend.translate import (  # noqa: F401
     resampling,
     reshaping,
     selection,
+    transposed_convolution,
 )
 from tropc.frontend.translate.validation import check_against_schema, check_types, undeclared
 from tropc.ir.operations import Value

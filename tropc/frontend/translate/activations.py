@@ -49,9 +49,9 @@ def relu(node: Node) -> Value:
 def clip(node: Node) -> Value:
     expression: Expression = X
     operands = [node.tensor(0)]
-    given = {attribute.name for attribute in node.proto.attribute}
     for name, limit in (("min", maximum), ("max", minimum)):
-        if bound := node.array(node.attribute(name)) if name in given else node.named(name):
+        # As attributes, before opset 11, the bounds default to the largest finite floats.
+        if bound := node.array(node.attribute(name)) if node.opset < 11 else node.named(name):
             expression = limit(expression, Operand(len(operands)))
             operands.append(bound)
     return operands[0] if expression == X else node.elementwise(expression, *operands)
