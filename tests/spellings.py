@@ -315,6 +315,21 @@ def masked_with_a_floor(x, w):
     return (patches(x) + w[:, None, None]).masked_fill(torch.from_numpy(~CROSS), 1.5).amax((4, 5))
 
 
+@spelling(IMAGE, (4, 27, 1))
+def masked_with_a_floor_before_adding(x, w):
+    mask = torch.from_numpy(np.tile(~CROSS.ravel(), 3)[:, None])
+    return (F.unfold(x, 3, padding=1).masked_fill(mask, 1.5)[:, None] + w).amax(2)
+
+
+@spelling((2, 3, 9), (3, 3, 1))
+def rolled_and_masked(x, w):
+    def term(shift):
+        wrapped = torch.from_numpy((np.arange(9) - shift) // 9 != 0)
+        return (x.roll(shift, 2) + w[shift]).masked_fill(wrapped, -inf)
+
+    return reduce(torch.maximum, map(term, (-1, 0, 1)))
+
+
 @spelling(IMAGE)
 def flat_structuring_element(x):
     return patches(framed(x)).masked_fill(torch.from_numpy(~CROSS), -inf).amax((4, 5))

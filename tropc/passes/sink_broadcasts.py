@@ -75,16 +75,19 @@ class _Sinking:
         """The operands that are earlier links of the same chain."""
         return [v for v in operation.operands if v in self.broadcasts and v.shape == operation.output.shape]
 
-    def _stored(self, value: Value) -> set[Value]:
-        """The tensors that the chain ending in `value` reads."""
-        stored, pending, seen = set(), [value], {value}
-        while pending:
-            operation = self.broadcasts[pending.pop()]
-            links = set(self._links(operation))
-            stored |= set(operation.operands) - links
-            pending += links - seen
-            seen |= links
-        return stored
+    def _chain(self, last: Value) -> list[Elementwise]:
+        """The links that lead to `last`, in execution order."""
+        needed, chain = {last}, []
+        for operation in reversed(self.broadcasts.values()):
+            if operation.output in needed:
+                needed.update(self._links(operation))
+                chain.append(operation)
+        return chain[::-1]
+
+    def _stored(self, last: Value) -> list[Value]:
+        """The tensors that the chain ending in `last` reads."""
+        read = (v for link in self._chain(last) for v in link.operands if v not in self._links(link))
+        return list(dict.fromkeys(read))
 
     def _keep(self, operation: Operation) -> None:
         self.operations.append(operation)
@@ -95,27 +98,13 @@ class _Sinking:
 
     def _sink(self, view: _View) -> None:
         builder = Builder(view.name, view.kind, view.output.name)
-        stored = self._stored(view.x)
-        moved: dict[Value, Value] = {}
-
-        def rebuild(value: Value, output: Value) -> None:
-            operation = self.broadcasts[value]
-            for operand in operation.operands:
-                if operand in moved:
-                    continue
-                if operand in stored:
-                    moved[operand] = _viewed(builder, operand, view)
-                else:
-                    moved[operand] = replace(operand, shape=output.shape)
-                    self.only_reduced.add(moved[operand])
-                    rebuild(operand, moved[operand])
-            self.operations += builder.emitted
-            builder.emitted.clear()
-            self._keep(
-                replace(operation, output=output, operands=tuple(moved[v] for v in operation.operands))
-            )
-
-        rebuild(view.x, view.output)
+        moved = {value: _viewed(builder, value, view) for value in self._stored(view.x)}
+        self.operations += builder.emitted
+        for link in self._chain(view.x):
+            output = view.output if link.output is view.x else replace(link.output, shape=view.output.shape)
+            moved[link.output] = output
+            self.only_reduced.add(output)
+            self._keep(replace(link, output=output, operands=tuple(moved[v] for v in link.operands)))
 
     def _would_expand(self, reshape: Reshape) -> bool:
         """Whether an operand would grow as large as the tensor that this pass avoids."""
@@ -133,7 +122,6 @@ class _Sinking:
         if any(after % before for before, after in pairwise(cuts)):
             return False
         fine = replace(merge.output, shape=tuple(after // before for before, after in pairwise(cuts)))
-        self.only_reduced.add(fine)
         self._sink(replace(merge, output=fine))
         axes = [i for i, cut in enumerate(cuts) if any(merged[a] <= cut < merged[a + 1] for a in reduce.axes)]
         builder = Builder(reduce.name, reduce.kind, reduce.output.name)

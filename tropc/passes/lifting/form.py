@@ -177,7 +177,9 @@ class Form:
         require(self.window is None and self.weight_source is None and not np.isnan(value).any())
         mask = tables.collapse(table_of(mask, self.shape), range(len(self.shape)))
         value = tables.collapse(table_of(value, self.shape), range(len(self.shape)))
-        if self.is_plain and value.size == 1 and _fits_within(mask, self.index):
+        # Zeros and infinities may turn out to be padding. Any other value becomes a floor.
+        may_pad = value.size == 1 and value.item() in (0, math.inf, -math.inf)
+        if self.is_plain and may_pad and _fits_within(mask, self.index):
             return replace(self, index=self._index_filled(mask, value.item()))
         earlier = np.float32("nan") if self.override is None else self.override
         tables.check_size(np.broadcast_shapes(mask.shape, value.shape, earlier.shape))
