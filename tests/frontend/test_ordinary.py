@@ -108,6 +108,21 @@ def test_nan_counts_in_every_position_and_nothing_multiplies(body, formula):
 
 
 @pytest.mark.parametrize(
+    ("body", "indices"),
+    [
+        ("y = GatherElements <axis=2> (x, i)", np.tile([3, -1, 0], (2, 3, 1))),
+        ("y = GatherElements <axis=1> (x, i)", np.arange(16).reshape(2, 4, 2) % 5 - 2),
+        ("y = GatherElements (x, i)", np.arange(3).reshape(3, 1, 1) % 2),
+        ("y = GatherND (x, i)", [[[1, -1]], [[0, 1]]]),
+        ("y = GatherND (x, i)", [1, 2, 3]),
+        ("y = GatherND <batch_dims=1> (x, i)", [[[2], [0]], [[-1], [1]]]),
+    ],
+)
+def test_constant_indexing(body, indices):
+    assert_matches_onnxruntime(body, {"x": normal(2, 3, 4)}, i=np.int64(indices))
+
+
+@pytest.mark.parametrize(
     ("name", "formula"),
     [
         ("Sigmoid", lambda x: np.exp(-np.logaddexp(0, -x))),

@@ -1,20 +1,16 @@
 """Lifting on what PyTorch's exporters really write."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
 
+from tests.conftest import reference_file
 from tests.spellings import SPELLINGS, assert_same_results, export, imported, selections, tropical_layers
-from tropc.errors import TropcError
 from tropc.ir.operations import Convolution
 from tropc.ir.reference import run_graph
 from tropc.passes.lifting import lift
 from tropc.pipeline import load_graph
 
-EXPORTED = Path(__file__).parents[3] / "shared" / "models" / "exported"
 # The contractions in each file. A compound or parallel layer is two.
 SAMPLES = {
     "dense_maxplus_minplus_dynamo": 2,
@@ -33,17 +29,10 @@ SAMPLES = {
     "semiconv_max_view_dynamo": 1,
     "shift_maximum_sum_legacy": 1,
 }
-NOT_IMPORTED = {
-    ("advanced_indexing", True): "GatherND",
-    ("gathered_elements", False): "GatherElements",
-    ("gathered_elements", True): "GatherElements",
-}
 
 
 def sample(name):
-    if not EXPORTED.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the sample models are not in {EXPORTED}")
-    return EXPORTED / f"{name}.onnx"
+    return reference_file(f"models/exported/{name}.onnx")
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -72,9 +61,7 @@ def test_kornias_guard_against_nan_is_honoured():
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["legacy", "dynamo"])
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling_is_lifted(name, dynamo, request):
-    if operator := NOT_IMPORTED.get((name, dynamo)):
-        request.applymarker(pytest.mark.xfail(raises=TropcError, reason=f"needs {operator}", strict=True))
+def test_a_spelling_is_lifted(name, dynamo):
     spelling = SPELLINGS[name]
     graph = imported(export(spelling, dynamo))
     lifted = lift(graph)

@@ -62,21 +62,6 @@ def concat(node: Node) -> Value:
     return filled[0] if len(filled) == 1 else node.concat(parts, axis)
 
 
-@operator("Gather", axis=Attribute.INT)
-def gather(node: Node) -> Value:
-    x, indices = node.tensors()
-    axis = node.axis(x)
-    extent = x.shape[axis]
-    if indices.data is not None:
-        outside = indices.data[(indices.data < -extent) | (indices.data >= extent)]
-        if outside.size:
-            node.refuse(f"index {outside[0]} is outside axis {axis} of {list(x.shape)}")
-        indices = node.array(np.where(indices.data < 0, indices.data + extent, indices.data), np.int64)
-    elif not extent:
-        node.refuse(f"axis {axis} of {list(x.shape)} is empty")
-    return node.gather(x, indices, axis)
-
-
 def _pad_with(node: Node, x: Value, pads: Pads, filler: Value) -> Value:
     if filler.size != 1:
         node.refuse(f"input {filler.name!r} has shape {list(filler.shape)}, but must be one number")
