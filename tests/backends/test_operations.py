@@ -1,5 +1,8 @@
 """Compiled reductions, moves and scalar functions against the IR's NumPy reference, in every type."""
 
+import itertools
+from functools import partial, reduce
+
 import numpy as np
 import pytest
 
@@ -154,6 +157,16 @@ def test_moves(check, random):
             y = model.expand(x, [3, *(5 if n == 1 else n for n in x.shape)])
         model.output(pick(random, y, model.reshape(y, [y.size])), (case, dtype, move, x.shape, axis))
     check(model)
+
+
+def test_repeated_integer_adds_do_not_become_multiplies(check):
+    """The compile's audit fails if they do."""
+    model, random = Model(), np.random.default_rng(0)
+    for dtype, length in itertools.product(NUMERIC, (1, 2, 40)):
+        x = model.input(draw(random, length, dtype))
+        model.output(model.elementwise(reduce(partial(call, "add"), [X] * 11), x), (dtype, length, "chain"))
+        model.output(model.reduce(model.expand(x, [23, length]), "sum", [0]), (dtype, length, "loop"))
+    check(model, rtol=1e-5)
 
 
 @pytest.mark.parametrize("index", [3, -4, 2**32, -(2**63)])

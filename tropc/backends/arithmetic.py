@@ -31,16 +31,28 @@ def _extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector:
     return result if _is_number(a) else a.equals(a).select(result, a)
 
 
+def _fenced(a: Vector) -> Vector:
+    """Hides an integer from LLVM, which would turn a + a + a into a multiply. The fence takes only floats."""
+    floats = a.lanes * np.iinfo(a.dtype).bits // 32
+    if not floats:
+        return _fenced(a.cast("int32")).cast(a.dtype)
+    as_floats = tirx.reinterpret(tir.vector_type("float32", floats), a.expr)
+    return a.apply(lambda _: tirx.reinterpret(a.expr.ty, tir.intrinsic("llvm.arithmetic.fence")(as_floats)))
+
+
 def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> Vector:
     """TVM tells LLVM that integers do not overflow. At twice the width they cannot; LLVM narrows again."""
     if a.dtype == "float32":
         return a.apply(operation, b)
     bits = np.iinfo(a.dtype).bits
     signed, wide = (tir.vector_type(f"int{width}", a.lanes) for width in (bits, 2 * bits))
-    return a.apply(
-        lambda *pair: tirx.Cast(a.expr.ty, operation(*(tirx.Cast(wide, tirx.Cast(signed, v)) for v in pair))),
-        b,
-    )
+
+    def widened(*operands: Expr) -> Expr:
+        return tirx.Cast(
+            a.expr.ty, operation(*(tirx.Cast(wide, tirx.Cast(signed, each)) for each in operands))
+        )
+
+    return _fenced(a.apply(widened, b))
 
 
 def _negative(a: Vector) -> Vector:

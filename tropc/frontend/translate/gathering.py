@@ -53,7 +53,7 @@ def gather_elements(node: Node) -> Value:
     first = 0
     while first < axis and 0 < len(indices) == x.shape[first] and (indices == indices[0]).all():
         first, indices = first + 1, indices[0]
-    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis - first] = indices
     return _pick(node, x, first, coordinates)
 
