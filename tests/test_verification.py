@@ -80,3 +80,48 @@ def test_samples_of_another_shape_are_refused(bundles, tropical_file, tmp_path, 
 def test_another_model_is_refused(bundles, save):
     with pytest.raises(TropcError, match="cannot be run on the bundle's inputs"):
         tropc.verify(bundles["native"], save(models.paper_network()))
+
+
+def model_of(signature, body, **weights):
+    model = models.parse(f"m {signature} {{ {body} }}", **weights)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    return model
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = MaxPool <kernel_shape=[2,2], strides=[2,2]> (x)",
+        "y = MaxPool <kernel_shape=[3,3], pads=[1,1,1,1]> (x)",
+        'y = Resize (x, "", scales)',
+    ],
+)
+def test_operators_that_the_evaluator_misjudges_do_not_fail_a_right_bundle(build, save, body):
+    model = model_of("(float[1,2,6,6] x) => (float y)", body, scales=np.float32([1, 1, 2, 2]))
+    assert tropc.verify(build(model), save(model)).passed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "other"),
+    [
+        ("int64", "a = Add (x, big)  y = Add (a, one)"),
+        ("int16", "a = Cast <to=2> (x)  b = Cast <to=5> (a)  y = Add (b, big)"),
+    ],
+)
+def test_integers_are_compared_exactly(build, save, dtype, other):
+    weights = {"big": np.array(np.iinfo(dtype).max // 2, dtype), "one": np.ones((), dtype)}
+    right, wrong = (
+        model_of(f"({dtype}[50] x) => ({dtype} y)", b, **weights) for b in ("y = Add (x, big)", other)
+    )
+    assert tropc.verify(build(right), save(right)).passed
+    assert not tropc.verify(build(right), save(wrong)).passed
+
+
+def test_a_pixel_that_rounds_by_a_hair_does_not_fail_a_right_bundle(build, save):
+    body = """f = Cast <to=1> (x)  c = Conv (f, w)  d = Clip (c, low, high)
+              r = Round (d)  y = Cast <to=2> (r)"""
+    weights = {"w": np.abs(models.normal(3, 3, 5, 5)) / 60, "low": np.float32(0), "high": np.float32(255)}
+    model = model_of("(uint8[1,3,200,200] x) => (uint8 y)", body, **weights)
+    result = tropc.verify(build(model), save(model))
+    assert result.passed
+    assert result.outputs[0].error <= 1

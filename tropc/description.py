@@ -41,7 +41,7 @@ def describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
         "name": ops[0].name,
         "op": ops[0].kind,
         "reductions": ", ".join(map(_reductions, tropical)) or None,
-        "fused": [kind for op in ops for kind in dict.fromkeys(op.fused)],
+        "fused": list(dict.fromkeys(kind for op in ops for kind in op.fused if kind != op.kind)),
         "shape": list(ops[-1].output.shape),
         "counts": count(ops),
         "weight_bytes": sum(value.nbytes for value in constants),

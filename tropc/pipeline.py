@@ -13,6 +13,7 @@ from tropc.frontend.loading import read_model
 from tropc.frontend.operators import inline_other_functions
 from tropc.frontend.shapes import ShapeOption, input_shapes
 from tropc.ir.graph import Graph
+from tropc.passes.distribute_reductions import distribute_reductions
 from tropc.passes.fold_affine import fold_affine
 from tropc.passes.fuse import fuse
 from tropc.passes.lifting import lift
@@ -27,6 +28,13 @@ def _naming(path: str | PathLike[str]) -> Iterator[None]:
         raise TropcError(f"{path}: {error}") from error
 
 
+def _lifted(graph: Graph) -> Graph:
+    """Whole layers first, since distributing a reduction could take one apart."""
+    graph = lift(graph)
+    distributed = distribute_reductions(graph)
+    return graph if distributed is graph else lift(replace(distributed, near_misses=()))
+
+
 def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
     model = read_model(path)
     with _naming(path):
@@ -34,4 +42,4 @@ def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
         shapes = input_shapes(model.graph, shape)
         graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
     graph = replace(graph, source_weights=fingerprint(model))
-    return fuse(fold_affine(sink_broadcasts(lift(graph))))
+    return fuse(fold_affine(sink_broadcasts(_lifted(graph))))

@@ -159,6 +159,13 @@ def test_moves(check, random):
     check(model)
 
 
+def test_a_fill_needs_no_c_library(check):
+    model = Model()
+    for dtype, width in itertools.product(("uint8", "float32", "int64"), (70, 80, 125)):
+        model.output(model.pad(model.input(np.ones((5, width), dtype)), [(1, 1), (1, 1)]), (dtype, width))
+    check(model)
+
+
 def test_repeated_integer_adds_do_not_become_multiplies(check):
     """The compile's audit fails if they do."""
     model, random = Model(), np.random.default_rng(0)

@@ -12,8 +12,10 @@ from torch import nn
 
 import tropc
 from tropc import TropcError
+from tropc.ir.reference import run_graph
 from tropc.nn import TropicalConv1d, TropicalConv2d, TropicalConv3d, TropicalLinear
 from tropc.nn.functional import tropical_conv, tropical_matmul
+from tropc.pipeline import load_graph
 
 
 @pytest.fixture
@@ -218,3 +220,17 @@ def test_export_prints_nothing(path):
     """
     finished = subprocess.run([sys.executable, "-c", script, path], capture_output=True, check=True)
     assert (finished.stdout, finished.stderr) == (b"", b"")
+
+
+def test_global_pooling_of_a_channels_last_image_keeps_its_symbolic_batch(path):
+    """The exporter restores the strides with a Gather over the whole flattened batch."""
+
+    class Pooled(nn.Module):
+        def forward(self, x):
+            return nn.functional.adaptive_avg_pool2d(x.permute(0, 3, 1, 2).relu(), 1).flatten(1)
+
+    x = torch.randn(2, 4, 5, 3)
+    tropc.export(Pooled(), (x,), path, dynamic_batch=True)
+    graph = load_graph(path)
+    assert graph.inputs[0].batched
+    np.testing.assert_allclose(run_graph(graph, [x[1:].numpy()])[0], Pooled()(x)[1:], rtol=1e-5)

@@ -123,6 +123,18 @@ def test_constant_indexing(body, indices):
 
 
 @pytest.mark.parametrize(
+    ("body", "indices", "shape"),
+    [
+        ("y = ScatterND (x, i, u)", [[1, -1], [0, 1]], (2, 4)),
+        ("y = ScatterND (x, i, u)", [[[1, 2, 3]]], (1, 1)),
+        ("y = ScatterElements <axis=2> (x, i, u)", [[[3, 0], [-2, 1]]], (1, 2, 2)),
+    ],
+)
+def test_assignment_by_constant_indices(body, indices, shape):
+    assert_matches_onnxruntime(body, {"x": normal(2, 3, 4), "u": normal(*shape)}, i=np.int64(indices))
+
+
+@pytest.mark.parametrize(
     ("name", "formula"),
     [
         ("Sigmoid", lambda x: np.exp(-np.logaddexp(0, -x))),

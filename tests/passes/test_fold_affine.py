@@ -12,6 +12,8 @@ TROPICAL = 'ai.tropc.TropicalConv <window="max", channel="sum">'
 WEIGHTS = {
     **{name: normal(4, seed=seed) for seed, name in enumerate(["b", "scale", "shift", "mean"])},
     "variance": normal(4, seed=9) ** 2,
+    "far": np.float32(1e3),
+    "far_mean": np.full(4, 1e3, np.float32),
     "w": normal(4, 4, 3, 3),
     "depthwise": normal(4, 1, 3, 3),
     "dense": normal(4, 100),
@@ -51,6 +53,8 @@ def multiplies_beside_the_contraction(graph):
         ("a = Conv (x, w)  y = Mul (a, per_column)", False),
         ("a = Conv (x, w)  y = Div (per_channel, a)", False),
         ("a = Conv (x, w)  y = Mul (a, a)", False),
+        ("s = Sub (x, far)  d = Div (s, per_channel)  y = Conv (d, w)", True),
+        ("n = BatchNormalization (x, scale, shift, far_mean, variance)  y = Conv (n, w)", False),
     ],
 )
 def test_folding_keeps_the_result(path_of, body, folds):

@@ -32,11 +32,11 @@ def _extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector:
 
 
 def _fenced(a: Vector) -> Vector:
-    """Hides an integer from LLVM, which would turn a + a + a into a multiply. The fence takes only floats."""
-    floats = a.lanes * np.iinfo(a.dtype).bits // 32
+    """Hides a value from LLVM's rewrites, at no cost. The fence itself takes only floats."""
+    floats = a.lanes * np.dtype(a.dtype).itemsize // 4
     if not floats:
         return _fenced(a.cast("int32")).cast(a.dtype)
-    as_floats = tirx.reinterpret(tir.vector_type("float32", floats), a.expr)
+    as_floats = tirx.reinterpret(tir.vector_type("float32", floats), a.block.bind(a.expr))
     return a.apply(lambda _: tirx.reinterpret(a.expr.ty, tir.intrinsic("llvm.arithmetic.fence")(as_floats)))
 
 
@@ -52,7 +52,7 @@ def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> 
             a.expr.ty, operation(*(tirx.Cast(wide, tirx.Cast(signed, each)) for each in operands))
         )
 
-    return _fenced(a.apply(widened, b))
+    return _fenced(a.apply(widened, b))  # or a + a + a would become a multiply
 
 
 def _negative(a: Vector) -> Vector:
@@ -146,4 +146,5 @@ def compute(
 
     vectors = [_convert(Vector(block, expr), dtype.name) for expr, dtype in operands]
     result = interpret(expression, vectors, literal, functions(unit))
-    return _convert(result, tir.stored_type(np.dtype(result.dtype))).expr
+    result = _convert(result, tir.stored_type(np.dtype(result.dtype)))
+    return (result if operands else _fenced(result)).expr  # or a fill could become a call to memset

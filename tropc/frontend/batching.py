@@ -9,6 +9,7 @@ which is checked too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import zip_longest
 from math import prod
@@ -156,6 +157,9 @@ def _never_branches_on_size(one: Node, many: Node) -> bool:
     constants = [(a.data, b.data) for a, b in pairs if a.data is not None and b.data is not None]
     if len(constants) < len(pairs) or one.kind in _SMOOTH_IN_SIZES or all(_is_separable(*p) for p in pairs):
         return True
+    if one.kind == "Range":
+        (start, _), (limit, _), (step, other_step) = constants
+        return bool(step == other_step == 1 and start < limit)
     if one.kind == "Div":
         return _divides_exactly(constants[0], constants[1])
     if one.kind in _ROUNDING:
@@ -187,7 +191,13 @@ def import_batched(model: onnx.ModelProto, shapes: InputShapes) -> Graph:
     flags = " ".join(shape_flag(name, shapes.sample[name]) for name in sorted(shapes.batched))
     remedy = f"Fix the batch size, for example with {flags}"
     one, many = Importer(model), Importer(model, _PROBE_BATCH * MAX_ELEMENTS)
-    graph = one.run(shapes.sample)
+    try:
+        graph = one.run(shapes.sample)
+    except TropcError as error:
+        with suppress(TropcError):  # as after a bare `squeeze()`, which also drops a batch of one
+            many.run(shapes.at_batch(_PROBE_BATCH))
+            error = TropcError(f"it does not take a batch of one: {error}. Fix another size with --shape.")
+        raise error from None
     try:
         probe = many.run(shapes.at_batch(_PROBE_BATCH))
     except TropcError as error:

@@ -27,6 +27,8 @@ from tropc.ir.operations import (
 )
 
 Affine = tuple[np.ndarray, np.ndarray]  # scale and shift, in float64
+# A large shift cancels a large mean. Folded into the next layer, it would do so only after the sums rounded.
+_MAX_SHIFT = 16
 
 
 def _degree(expression: Expression, variable: int) -> float:
@@ -131,7 +133,7 @@ class _Folder:
             _per_channel(np.broadcast_to(array, x.shape).reshape(layer.x.shape), layer.x.shape, axis)
             for array in affine
         )
-        if scale is None or shift is None:
+        if scale is None or shift is None or np.abs(shift).max() > _MAX_SHIFT:
             return None
         weights = layer.w.data.astype(float)
         if isinstance(layer, Convolution):

@@ -39,15 +39,25 @@ def places_of_parts(operation: Concat, whole: View) -> list[View]:
     ]
 
 
+def _needs_row_major(reshape: Reshape) -> bool:
+    """Whether it would have to copy a channels-last input."""
+    rank = len(reshape.x.shape)
+    return rank > 2 and not View.allocate(reshape.x.shape, Storage.ARENA, [0, *range(2, rank), 1]).reshape(
+        reshape.output.shape
+    )
+
+
 class Placement:
-    """Two wishes save a copy. A value that ends as a model output has a *home* in the caller's buffer, and
-    one that its reader pads is computed inside a *frame* that has room for the border."""
+    """Three wishes each save a copy. A value that ends as a model output has a *home* in the caller's buffer;
+    one that its reader pads is computed inside a *frame* with room for the border; and one that is flattened
+    is written in row-major order."""
 
     def __init__(
         self, views: dict[Value, View], homes: dict[Value, View], operations: Sequence[Operation] = ()
     ) -> None:
         self._views, self._homes = views, homes
         self._padders: dict[Value, Convolution | Pad] = {}
+        self._row_major: set[Value] = set()
         self._frames: dict[View, tuple[Operation, View]] = {}
         for operation in reversed(operations):
             self._note_wishes(operation)
@@ -60,6 +70,8 @@ class Placement:
             self._homes.setdefault(operation.x, home.permute(np.argsort(operation.order).tolist()))
         elif home and isinstance(operation, Reshape) and (source := home.reshape(operation.x.shape)):
             self._homes.setdefault(operation.x, source)
+        elif isinstance(operation, Reshape) and _needs_row_major(operation):
+            self._row_major.add(operation.x)
         elif home and isinstance(operation, Concat):
             for part, place in zip(operation.parts, places_of_parts(operation, home), strict=True):
                 self._homes.setdefault(part, place)
@@ -76,7 +88,7 @@ class Placement:
         return self._homes.get(value)
 
     def has_wish(self, value: Value) -> bool:
-        return value in self._homes or value in self._padders
+        return value in self._homes or value in self._padders or value in self._row_major
 
     def destination(self, value: Value, order: Sequence[int]) -> View:
         """Where to write `value`: its home, or else a new buffer with its axes in `order`."""
@@ -84,6 +96,7 @@ class Placement:
             return self._homes[value]
         padder = self._padders.get(value)
         if padder is None or (border := border_of(padder)) is None:
+            order = range(len(value.shape)) if value in self._row_major else order
             return allocate_activation(value.shape, order, dtype=value.dtype)
         frame = allocate_activation(padded_shape(value.shape, border), order, dtype=value.dtype)
         view = interior(frame, border)

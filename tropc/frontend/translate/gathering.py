@@ -1,4 +1,4 @@
-"""Operators that pick elements by index."""
+"""Operators that pick or replace elements by index."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ import numpy as np
 
 from tropc.frontend.node import Attribute, Node, operator
 from tropc.ir.operations import Value
+
+_NO_REDUCTION = "`reduction` is `none`"
 
 
 def _from_start(node: Node, x: Value, axis: int, indices: np.ndarray) -> np.ndarray:
@@ -36,35 +38,82 @@ def gather(node: Node) -> Value:
     x, indices = node.tensors()
     axis = node.axis(x)
     if indices.data is not None:
-        indices = node.array(_from_start(node, x, axis, indices.data), np.int64)
+        positions = _from_start(node, x, axis, indices.data)
+        # Exports of `as_strided` take everything in order, and may do so across a symbolic batch.
+        if len(x.shape) == 1 and positions.size == x.size and (positions.ravel() == np.arange(x.size)).all():
+            return node.reshape(x, indices.shape)
+        indices = node.array(positions, np.int64)
     elif not x.shape[axis]:
         node.refuse(f"axis {axis} of {list(x.shape)} is empty")
     return node.gather(x, indices, axis)
 
 
-@operator("GatherElements", constants=("indices",), axis=Attribute.INT)
-def gather_elements(node: Node) -> Value:
-    x, indices = node.tensor(0, least_rank=1), _constant_indices(node)
-    axis = node.axis(x)
+def _element_indices(node: Node, x: Value) -> np.ndarray:
+    indices, axis = _constant_indices(node), node.axis(x)
     if indices.ndim != len(x.shape) or (np.delete(indices.shape, axis) > np.delete(x.shape, axis)).any():
         node.refuse(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
-    indices = _from_start(node, x, axis, indices)
-    # Leading axes that are all indexed alike, such as the batch, stay out of the table.
-    first = 0
-    while first < axis and 0 < len(indices) == x.shape[first] and (indices == indices[0]).all():
-        first, indices = first + 1, indices[0]
-    coordinates: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
-    coordinates[axis - first] = indices
-    return _pick(node, x, first, coordinates)
+    return _from_start(node, x, axis, indices)
 
 
-@operator("GatherND", constants=("indices",), batch_dims=Attribute.INT)
-def gather_nd(node: Node) -> Value:
-    x, indices, shared = node.tensor(0), _constant_indices(node), node.attribute("batch_dims", 0)
+def _element_coordinates(indices: np.ndarray, axis: int) -> list[np.ndarray]:
+    own: Sequence[np.ndarray] = np.indices(indices.shape, sparse=True)
+    return [*own[:axis], indices, *own[axis + 1 :]]
+
+
+def _tuple_coordinates(node: Node, x: Value, shared: int) -> list[np.ndarray]:
+    """The last axis of the indices holds coordinates, after `shared` axes in common with `x`."""
+    indices = _constant_indices(node)
     fits = 0 <= shared < indices.ndim and indices.shape[:shared] == x.shape[:shared]
     if not fits or not 0 < indices.shape[-1] <= len(x.shape) - shared:
         node.refuse(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
     given = [
         _from_start(node, x, axis, each) for axis, each in enumerate(np.moveaxis(indices, -1, 0), shared)
     ]
-    return _pick(node, x, 0, [*np.indices(indices.shape[:-1], sparse=True)[:shared], *given])
+    return [*np.indices(indices.shape[:-1], sparse=True)[:shared], *given]
+
+
+@operator("GatherElements", constants=("indices",), axis=Attribute.INT)
+def gather_elements(node: Node) -> Value:
+    x = node.tensor(0, least_rank=1)
+    indices, axis, first = _element_indices(node, x), node.axis(x), 0
+    # Leading axes that are all indexed alike, such as the batch, stay out of the table.
+    while first < axis and 0 < len(indices) == x.shape[first] and (indices == indices[0]).all():
+        first, indices = first + 1, indices[0]
+    return _pick(node, x, first, _element_coordinates(indices, axis - first))
+
+
+@operator("GatherND", constants=("indices",), batch_dims=Attribute.INT)
+def gather_nd(node: Node) -> Value:
+    x = node.tensor(0)
+    return _pick(node, x, 0, _tuple_coordinates(node, x, node.attribute("batch_dims", 0)))
+
+
+def _overwrite(node: Node, x: Value, coordinates: Sequence[np.ndarray], updates: Value) -> Value:
+    """`x[coordinates] = updates`, as a gather from both."""
+    node.choice("reduction", ("none",), "none")
+    indexed, rest = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
+    places, count = np.ravel_multi_index(coordinates, indexed), math.prod(indexed)
+    if updates.shape != (*places.shape, *rest):
+        node.refuse(f"updates of shape {list(updates.shape)} do not fit the indices")
+    node.check_size(x.shape)
+    sources = np.arange(count)
+    sources[places.ravel()] = count + np.arange(places.size)
+    both = node.concat([node.reshape(x, [count, *rest]), node.reshape(updates, [places.size, *rest])], 0)
+    return node.gather(both, node.array(sources.reshape(indexed), np.int64), 0)
+
+
+@operator(
+    "ScatterElements",
+    constants=("indices",),
+    limits=_NO_REDUCTION,
+    axis=Attribute.INT,
+    reduction=Attribute.STRING,
+)
+def scatter_elements(node: Node) -> Value:
+    x = node.tensor(0, least_rank=1)
+    return _overwrite(node, x, _element_coordinates(_element_indices(node, x), node.axis(x)), node.tensor(2))
+
+
+@operator("ScatterND", constants=("indices",), limits=_NO_REDUCTION, reduction=Attribute.STRING)
+def scatter_nd(node: Node) -> Value:
+    return _overwrite(node, node.tensor(0), _tuple_coordinates(node, node.tensor(0), 0), node.tensor(2))

@@ -6,8 +6,8 @@ from enum import Enum
 class Miss(Enum):
     """In the user's words, the most specific first."""
 
-    TOO_LARGE = "its windows hold too many elements to analyse; export a smaller batch, or use tropc.nn"
-    SUM_IS_READ = "the sum is also read by something other than a min or max, so it is computed anyway"
+    TOO_LARGE = "it has too many distinct terms to analyse; use a smaller input or batch, or tropc.nn"
+    SUM_IS_READ = "something other than a min or max reads the sum; let only the reduction read it"
     TOO_MANY_AXES = "its window has more than 3 spatial axes; split it into layers of at most 3"
     TWO_FILLS = "its windows hold two different padding values; pad once, with one value"
     REPEATED_TAPS = "two taps of a window read the same element; keep the one whose weight wins"

@@ -1,0 +1,113 @@
+"""Move a reduction up to the broadcast that it reads, so that it can be lifted or fused there.
+
+Before:  Reduce(Concat(a, b))        Reduce max(maximum(a, b))        Reduce(f(a, constant))
+After:   Reduce(a) with Reduce(b)    maximum(Reduce(a), Reduce(b))    f(Reduce(a), constant)
+
+Only if `a` or `b` comes from a broadcast, and nothing else reads what is passed over. In the third form the
+constant is finite and the same along the reduced axes, and `f` either never decreases, which commutes
+exactly with min and max, or adds, under a sum.
+"""
+
+from dataclasses import replace
+from functools import reduce as fold
+from math import prod
+
+import numpy as np
+
+from tropc.ir.builder import Builder
+from tropc.ir.expression import Call, Literal, Operand, call
+from tropc.ir.graph import Graph
+from tropc.ir.operations import FLOAT32, REDUCER_FUNCTION, Concat, Elementwise, Move, Operation, Reduce, Value
+
+_X, _Y = Operand(0), Operand(1)
+
+
+def _arguments(op: Operation | None) -> tuple[str, list[Value]]:
+    """The function and arguments of a float operation that is one call on two of them."""
+    if not isinstance(op, Elementwise) or not isinstance(op.expression, Call) or op.output.dtype != FLOAT32:
+        return "", []
+    values = [
+        op.operands[each.index]
+        if isinstance(each, Operand)
+        else Value.constant("", np.array(each.value, FLOAT32))
+        for each in op.expression.arguments
+        if isinstance(each, Operand | Literal)
+    ]
+    return (op.expression.function, values) if len(values) == len(op.expression.arguments) == 2 else ("", [])
+
+
+class _Distribution:
+    def __init__(self, graph: Graph) -> None:
+        self.users = graph.users()
+        self.producers: dict[Value, Operation] = {}
+        self.wide: set[Value] = set()  # broadcasts, and what is computed from them short of a contraction
+
+    def _keep(self, op: Operation) -> None:
+        self.producers[op.output] = op
+        expands = isinstance(op, Elementwise) and all(value.size < op.output.size for value in op.operands)
+        if expands or (
+            isinstance(op, Elementwise | Move | Concat | Reduce) and not self.wide.isdisjoint(op.inputs)
+        ):
+            self.wide.add(op.output)
+
+    def _commuting_constant(self, function: str, x: Value, other: Value, op: Reduce) -> np.ndarray | None:
+        """What `other` becomes on the far side of the reduction, if `function(x, other)` can move there."""
+        if other.data is None or x not in self.wide or not np.isfinite(other.data).all():
+            return None
+        data = other.data.reshape((1,) * (len(x.shape) - other.data.ndim) + other.shape)
+        if np.broadcast_shapes(x.shape, data.shape) != x.shape or any(
+            data.shape[axis] > 1 for axis in op.axes
+        ):
+            return None
+        if len(op.output.shape) < len(op.domain):
+            data = data.squeeze(op.axes)
+        if op.reducer == "sum" and function in ("add", "subtract"):
+            return data * prod(x.shape[axis] for axis in op.axes)
+        rises = function in ("add", "subtract", "maximum", "minimum") or (
+            function in ("multiply", "divide") and (data > 0).all()
+        )
+        return data if rises and op.reducer in ("min", "max") else None
+
+    def _distributed(self, builder: Builder, x: Value, op: Reduce) -> Value | None:
+        producer = self.producers.get(x) if x in self.wide and len(self.users[x]) <= 1 else None
+        combine, keeps_axes = REDUCER_FUNCTION[op.reducer], len(op.output.shape) == len(op.domain)
+
+        def reduced(part: Value) -> Value:
+            return self._distributed(builder, part, op) or builder.reduce(
+                part, op.reducer, op.axes, keep_axes=keeps_axes
+            )
+
+        def combined(parts: list[Value]) -> Value:
+            return fold(lambda a, b: builder.elementwise(call(combine, _X, _Y), a, b), map(reduced, parts))
+
+        if isinstance(producer, Concat):
+            if producer.axis in op.axes:
+                return combined(list(producer.parts))
+            dropped = 0 if keeps_axes else sum(axis < producer.axis for axis in op.axes)
+            return builder.concat(list(map(reduced, producer.parts)), producer.axis - dropped)
+        function, arguments = _arguments(producer)
+        if function == combine and all(each in self.wide and each.shape == x.shape for each in arguments):
+            return combined(arguments)
+        orders = [arguments] if function in ("subtract", "divide") else [arguments, arguments[::-1]]
+        for first, second in filter(None, orders):
+            if (constant := self._commuting_constant(function, first, second, op)) is not None:
+                return builder.elementwise(call(function, _X, _Y), reduced(first), builder.array(constant))
+        return None
+
+    def add(self, op: Operation) -> None:
+        builder = Builder(op.name, op.kind, op.output.name)
+        if isinstance(op, Reduce) and self._distributed(builder, op.operands[0], op):
+            *earlier, last = builder.emitted
+            for each in (*earlier, replace(last, output=op.output)):
+                self._keep(each)
+        else:
+            self._keep(op)
+
+
+def distribute_reductions(graph: Graph) -> Graph:
+    """On a graph that is not yet fused. Returns the same object if nothing changes."""
+    distribution = _Distribution(graph)
+    for operation in graph.operations:
+        distribution.add(operation)
+    operations = tuple(distribution.producers.values())
+    return graph if operations == graph.operations else replace(graph, operations=operations).pruned()
