@@ -124,4 +124,4 @@ def test_without_pytorch_the_error_names_the_extra(statement):
         except tropc.TropcError as error:
             print(error)
     """
-    assert "tropc[torch]" in subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert ".[torch]" in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -42,7 +42,7 @@ def export(
         from tropc.nn.tracing import trace
     except ImportError as error:
         raise TropcError(
-            f"tropc.export needs the `torch` extra ({error}); pip install 'tropc[torch]'"
+            f"tropc.export needs the `torch` extra ({error}); in tropc's checkout, pip install '.[torch]'"
         ) from error
 
     if not isinstance(model, torch.nn.Module):

@@ -11,7 +11,7 @@ try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
     raise MissingTorchError(
-        f"tropc.nn needs the `torch` extra ({error}); pip install 'tropc[torch]'"
+        f"tropc.nn needs the `torch` extra ({error}); in tropc's checkout, pip install '.[torch]'"
     ) from error
 else:
     from tropc.nn import functional

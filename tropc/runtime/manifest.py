@@ -106,7 +106,7 @@ def read_manifest(folder: str | PathLike[str]) -> Manifest:
     if fields.get("format_version") != FORMAT_VERSION:
         version = fields.get("format_version")
         raise TropcError(
-            f"{path} has format version {version}, and this tropc reads {FORMAT_VERSION}. Upgrade tropc."
+            f"{path} has format version {version!r}, and this tropc reads {FORMAT_VERSION}. Upgrade tropc."
         )
     # The sizes here decide how much memory the library is handed, so they must be the compiler's own.
     if fields.pop("checksum", None) != _checksum(fields):
