@@ -28,8 +28,8 @@ from onnx.reference import ReferenceEvaluator
 import tropc
 from tropc.errors import CheckFailedError
 from tropc.frontend.node import OPERATORS
+from tropc.frontend.operators import domain_of, opset_versions
 from tropc.frontend.translate.constants import SHAPE_READERS
-from tropc.frontend.translate.validation import domain_of
 from tropc.ir.reference import run_graph
 from tropc.pipeline import load_graph
 from tropc.runtime import load
@@ -97,7 +97,7 @@ def sample(cases: Sequence[TestCase], count: int, seed: int = 0) -> list[TestCas
 
 def _must_be_constant(model: onnx.ModelProto) -> set[str]:
     """The settings that the declarations require at compile time, and whatever those are computed from."""
-    opsets = {domain_of(opset): opset.version for opset in model.opset_import}
+    opsets = opset_versions(model)
     names: set[str] = set()
     for node in reversed(model.graph.node):
         declared = OPERATORS.get((domain_of(node), node.op_type))

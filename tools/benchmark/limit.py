@@ -2,14 +2,14 @@
 
 import ctypes
 import platform
-import subprocess
-import sys
 import tempfile
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+
+from tropc.backends.link import zig
 
 SOURCE = Path(__file__).with_suffix(".c")
 # Covers a latency of four cycles on three pipes, and still fits the 16 registers of SSE2 and AVX2.
@@ -56,7 +56,5 @@ def build_library(isa: str, directory: Path) -> Path:
     library = directory / f"add_max_{isa}.so"
     target = ["-target", f"{instruction_set.architecture}-linux-none", f"-mcpu={instruction_set.zig_cpu}"]
     options = ["-O2", "-shared", "-fPIC", "-ffreestanding", "-nostdlib", f"-DISA_{isa}", f"-DCHAINS={CHAINS}"]
-    subprocess.run(
-        [sys.executable, "-m", "ziglang", "cc", *target, *options, SOURCE, "-o", library], check=True
-    )
+    zig("cc", *target, *options, str(SOURCE), "-o", library.name, folder=directory)
     return library

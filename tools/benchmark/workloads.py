@@ -8,11 +8,12 @@ from typing import Literal
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from tropc.frontend.operators import DOMAIN
+
 Shape = tuple[int, ...]
 Window = Literal["min", "max"]
 Channel = Literal["sum", "min", "max"]
 
-DOMAIN = "ai.tropc"
 KINDS: tuple[tuple[Window, Channel], ...] = (
     ("min", "sum"),
     ("max", "sum"),

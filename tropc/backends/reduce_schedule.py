@@ -17,7 +17,7 @@ from tropc.backends.loads import cover, load_row
 from tropc.backends.tir import Block, Expr, Stmt
 from tropc.ir.expression import Operand, call, result_type
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import REDUCER_FUNCTION, REDUCER_IDENTITY
+from tropc.ir.operations import REDUCER_FUNCTION, identity_of
 from tropc.ir.program import Reduction
 from tropc.ir.view import Buffer, View
 from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two
@@ -52,9 +52,7 @@ class _Emitter:
         self.memory = {view: self.outside.declare(view, pointers) for view in reduction.views}
 
     def identity(self, width: int) -> Expr:
-        value = REDUCER_IDENTITY[self.reduction.reducer]
-        if math.isinf(value) and self.dtype.kind != "f":
-            value = np.iinfo(self.dtype).max if value > 0 else np.iinfo(self.dtype).min
+        value = identity_of(self.reduction.reducer, self.dtype)
         return tir.splat(tir.constant(value, self.dtype.name), width)
 
     def _loads(self, views: Sequence[View], indices: list[Expr], width: int) -> list[tuple[Expr, np.dtype]]:

@@ -7,13 +7,13 @@ import inspect
 import io
 import logging
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tropc.errors import TropcError
+from tropc.files import replacing
 from tropc.frontend.operators import attach_functions
 from tropc.version import __version__
 
@@ -122,9 +122,7 @@ def _root_cause(error: BaseException) -> str:
 
 def _replace_file(path: Path, content: bytes) -> None:
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tropc-") as staging:
-            staged = Path(staging, "model.onnx")
+        with replacing(path) as staged:
             staged.write_bytes(content)
-            staged.replace(path)
     except OSError as error:
         raise TropcError(f"cannot write {path}: {error.strerror}") from error

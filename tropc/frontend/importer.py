@@ -9,10 +9,10 @@ from onnx import numpy_helper
 
 from tropc.errors import TropcError
 from tropc.frontend.node import MAX_ELEMENTS, OPERATORS, Node, check_size, describe, node_name
-from tropc.frontend.operators import DOMAIN, VERSION
+from tropc.frontend.operators import DOMAIN, VERSION, domain_of, opset_versions
 from tropc.frontend.translate import translate
 from tropc.frontend.translate.constants import SHAPE_READERS, is_foldable
-from tropc.frontend.translate.validation import domain_of, type_name, undeclared
+from tropc.frontend.translate.validation import type_name, undeclared
 from tropc.ir.expression import DTYPES
 from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Shape, Value
@@ -21,7 +21,7 @@ OLDEST_OPSET = 7
 
 
 def _standard_opset(model: onnx.ModelProto) -> int:
-    opsets = {domain_of(opset): opset.version for opset in model.opset_import}
+    opsets = opset_versions(model)
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
         raise TropcError(

@@ -15,7 +15,6 @@ from tropc.ir.builder import Builder
 from tropc.ir.expression import DTYPES
 from tropc.ir.operations import (
     FLOAT32,
-    REDUCER_IDENTITY,
     Elementwise,
     Operation,
     Reducer,
@@ -23,6 +22,7 @@ from tropc.ir.operations import (
     Restride,
     Transpose,
     Value,
+    identity_of,
 )
 
 # Kernels index with 32 bits, and a padded or packed copy is larger than its tensor.
@@ -49,13 +49,6 @@ def describe(proto: onnx.NodeProto) -> str:
 
 def node_name(proto: onnx.NodeProto) -> str:
     return proto.name or next(filter(None, proto.output), proto.op_type)
-
-
-def identity_of(reducer: Reducer, dtype: np.dtype) -> float:
-    identity = REDUCER_IDENTITY[reducer]
-    return (
-        identity if dtype.kind == "f" else int(min(max(identity, np.iinfo(dtype).min), np.iinfo(dtype).max))
-    )
 
 
 class Node(Builder):

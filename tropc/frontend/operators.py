@@ -50,6 +50,15 @@ SIGNATURES = {
 }
 
 
+def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    """ONNX has two names for its own domain."""
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def opset_versions(model: onnx.ModelProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in model.opset_import}
+
+
 def attach_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a copy of `model` in which every tropical node has a function of standard operators.
 
@@ -113,7 +122,7 @@ def inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _import_opsets(model: onnx.ModelProto) -> int:
     """Import the two domains that the functions need, and return the standard one's version."""
-    versions = {entry.domain.replace("ai.onnx", ""): entry.version for entry in model.opset_import}
+    versions = opset_versions(model)
     for domain, version in (("", _DEFAULT_OPSET), (DOMAIN, VERSION)):
         if domain not in versions:
             versions[domain] = version

@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.ops import op_max_pool
 
 from tropc.errors import TropcError
-from tropc.frontend.operators import DOMAIN, attach_functions, inline_other_functions
+from tropc.frontend.operators import DOMAIN, attach_functions, inline_other_functions, opset_versions
 from tropc.frontend.portable import OLDEST_OPSET
 
 _FATAL_ONLY = 4
@@ -36,9 +36,7 @@ class MaxPool(op_max_pool.MaxPool):
 
 
 def _with_portable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    opset = next(
-        (each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), OLDEST_OPSET
-    )
+    opset = opset_versions(model).get("", OLDEST_OPSET)
     if opset >= OLDEST_OPSET or all(node.domain != DOMAIN for node in model.graph.node):
         return model
     try:

@@ -23,6 +23,14 @@ REDUCER_FUNCTION: dict[Reducer, str] = {
 }
 
 
+def identity_of(reducer: Reducer, dtype: np.dtype) -> float:
+    """An integer type has its limits in place of the infinities."""
+    identity = REDUCER_IDENTITY[reducer]
+    if dtype.kind == "f":
+        return identity
+    return int(min(max(identity, np.iinfo(dtype).min), np.iinfo(dtype).max))
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """A tensor, compared by identity. It is a constant if it has `data`."""
@@ -152,6 +160,11 @@ class Elementwise(Operation):
     @property
     def inputs(self) -> tuple[Value, ...]:
         return self.operands
+
+    @property
+    def expands(self) -> bool:
+        """Whether broadcasting makes the result larger than every operand."""
+        return all(operand.size < self.output.size for operand in self.operands)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

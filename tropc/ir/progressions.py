@@ -1,15 +1,21 @@
 """Recognise a table of indices as nested arithmetic progressions."""
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+
+def leading_run(line: ArrayLike) -> tuple[int, int]:
+    """(count, step) of the evenly spaced entries with which `line` starts."""
+    steps = np.diff(line)
+    return (1 + int(np.append(steps != steps[0], True).argmax()), int(steps[0])) if steps.size else (1, 0)
 
 
 def _runs_along(line: np.ndarray) -> list[tuple[int, int]]:
     """A guess from one line of the table, slowest run first."""
     runs: list[tuple[int, int]] = []
     while len(line) > 1:
-        steps = np.diff(line)
-        count = 1 + int(np.append(steps != steps[0], True).argmax())
-        runs.insert(0, (count, int(steps[0])))
+        count, step = leading_run(line)
+        runs.insert(0, (count, step))
         line = line[::count]
     return runs or [(1, 0)]
 

@@ -44,7 +44,7 @@ class _Distribution:
 
     def _keep(self, op: Operation) -> None:
         self.producers[op.output] = op
-        expands = isinstance(op, Elementwise) and all(value.size < op.output.size for value in op.operands)
+        expands = isinstance(op, Elementwise) and op.expands
         if expands or (
             isinstance(op, Elementwise | Move | Concat | Reduce) and not self.wide.isdisjoint(op.inputs)
         ):

@@ -88,8 +88,9 @@ def _merged(
         return _as_epilogue(producer, consumer)
     if not isinstance(producer, Elementwise):
         return None
-    expands = all(operand.size < producer.output.size for operand in producer.operands)
-    if len(users) == 1 or (expands and all(isinstance(user, Elementwise | Reduce) for user in users)):
+    if len(users) == 1 or (
+        producer.expands and all(isinstance(user, Elementwise | Reduce) for user in users)
+    ):
         return _inlined(producer, consumer)
     return None
 

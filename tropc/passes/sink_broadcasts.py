@@ -93,7 +93,7 @@ class _Sinking:
         self.operations.append(operation)
         if not isinstance(operation, Elementwise) or operation.output not in self.only_reduced:
             return
-        if self._links(operation) or all(v.size < operation.output.size for v in operation.operands):
+        if self._links(operation) or operation.expands:
             self.broadcasts[operation.output] = operation
 
     def _sink(self, view: _View) -> None:

@@ -10,6 +10,7 @@ from tropc.ir.expression import IDENTITY, Literal
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import PadMode, Pads
 from tropc.ir.program import Assignment, Kernel, Part
+from tropc.ir.progressions import leading_run
 from tropc.ir.view import Storage, View
 
 # Cycles to move 64 bytes, by how many the copy writes: each level of cache, then memory.
@@ -40,9 +41,8 @@ def _even_runs(indices: Sequence[int]) -> Iterator[tuple[int, int, int]]:
     """Cover `indices` with evenly spaced runs, as (position, count, step)."""
     position = 0
     while position < len(indices):
-        steps = np.diff(indices[position:])
-        count = 1 + (int(np.append(steps != steps[0], True).argmax()) if steps.size else 0)
-        yield position, count, int(steps[0]) if steps.size else 0
+        count, step = leading_run(indices[position:])
+        yield position, count, step
         position += count
 
 

@@ -1,6 +1,5 @@
 """The `.npy` and `.npz` files that commands read and write."""
 
-import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tropc.errors import TropcError
+from tropc.files import replacing
 from tropc.runtime.manifest import Tensor
 
 _SIGNATURE = b"written by tropc"
@@ -68,12 +68,10 @@ def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     """An `.npz` keyed by output name. `numpy.savez` would take a tensor named "file" for its own argument."""
     try:
         check_output_path(path)
-        with tempfile.TemporaryDirectory(prefix=".tropc-", dir=path.parent) as folder:
-            with zipfile.ZipFile(Path(folder) / "outputs", "w") as archive:
-                archive.comment = _SIGNATURE
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-            (Path(folder) / "outputs").replace(path)
+        with replacing(path) as staged, zipfile.ZipFile(staged, "w") as archive:
+            archive.comment = _SIGNATURE
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
     except OSError as error:
         raise TropcError(f"-o: cannot write {path}: {error.strerror}") from error

@@ -6,11 +6,11 @@ from functools import reduce
 
 import numpy as np
 
-from tropc.frontend.node import FLOATS, Attribute, Node, identity_of, operator
+from tropc.frontend.node import FLOATS, Attribute, Node, operator
 from tropc.frontend.translate.formulas import X, Y, add, convert, divide
 from tropc.frontend.translate.reductions import mean, norm, position_of
 from tropc.frontend.translate.windows import WINDOW_ATTRIBUTES, Window, read_windows, sizes, slide
-from tropc.ir.operations import Value
+from tropc.ir.operations import Value, identity_of
 
 _ATTRIBUTES = {**WINDOW_ATTRIBUTES, "ceil_mode": Attribute.INT}
 

@@ -7,10 +7,6 @@ from tropc.ir.expression import DTYPES
 from tropc.ir.operations import Value
 
 
-def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    return "" if proto.domain == "ai.onnx" else proto.domain
-
-
 def type_name(code: int) -> str:
     """ONNX's name for an element type. For the types that compile, it is also NumPy's."""
     names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
