@@ -104,6 +104,7 @@ def compile(
     target: str = NATIVE,
     *,
     cpu: str | None = None,
+    host: str | None = None,
     output: str | PathLike[str] | None = None,
     name: str | None = None,
     shape: ShapeOption = None,
@@ -122,7 +123,7 @@ def compile(
             f"--precision: {precision!r} is not available. The precisions are {', '.join(PRECISIONS)}."
         )
     name = bundle_name(name, Path(model).stem)
-    chosen, graph = select_target(target, cpu), load_graph(model, shape)
+    chosen, graph = select_target(target, cpu, host), load_graph(model, shape)
     folder, files = Path(name if output is None else output), [*_bundle_files(name), FILE_NAME]
     try:
         check_destination(folder, files)

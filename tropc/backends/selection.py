@@ -1,13 +1,26 @@
-"""Turn `--target` and `--cpu` into a target."""
+"""Turn `--target`, `--cpu` and `--host` into a target."""
 
 import difflib
+import platform
 from dataclasses import replace
 
-from tropc.backends.targets import AVX2, AVX512, SSE2, TARGETS, TUNED, Target
+from tropc.backends.cuda import nvrtc
+from tropc.backends.targets import (
+    AVX2,
+    AVX512,
+    CUDA,
+    INTEGRATED_GPUS,
+    SSE2,
+    TARGETS,
+    TUNED,
+    GpuTarget,
+    Target,
+)
 from tropc.errors import TropcError
 from tropc.runtime import host
 
 NATIVE = "native"
+_OLDEST_GPU = 75  # the disassembler on PyPI reads nothing older, so the audit could not
 _X86_LEVELS = {
     AVX512: {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     AVX2: {"avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c"},
@@ -48,11 +61,34 @@ def _for_cpu(target: Target, cpu: str) -> Target:
     raise TropcError(f"--cpu: {cpu} is not a 64-bit CPU. Name a newer one, or leave --cpu out.")
 
 
-def select_target(name: str, cpu: str | None = None) -> Target:
+def _gpu_images(cpu: str) -> tuple[str, ...]:
+    known = [name for name in nvrtc.supported_architectures() if int(name[3:]) >= _OLDEST_GPU]
+    named = [name.strip() for name in str(cpu).split(",")]
+    if unknown := [name for name in named if name not in known]:
+        raise TropcError(
+            f"--cpu: target cuda has no architecture {unknown[0]!r}. Name one or more of {','.join(known)}."
+        )
+    return tuple(name for name in reversed(known) if name in named)
+
+
+def cuda_target(cpu: str | None = None, host_name: str | None = None) -> GpuTarget:
+    images = CUDA.images if cpu is None else _gpu_images(cpu)
+    if host_name is None:
+        host_name = "arm" if set(images) <= INTEGRATED_GPUS or platform.machine() == "aarch64" else "x86"
+    if host_name not in TARGETS:
+        raise TropcError(f"--host: unknown host {host_name!r}. The hosts are {', '.join(TARGETS)}.")
+    return replace(CUDA, images=images, host=TARGETS[host_name], cpu=cpu)
+
+
+def select_target(name: str, cpu: str | None = None, host_name: str | None = None) -> Target | GpuTarget:
+    if name == CUDA.name:
+        return cuda_target(cpu, host_name)
+    if host_name is not None:
+        raise TropcError("--host names the CPU beside a GPU. Leave it out, or add --target cuda.")
     target = native_target() if name == NATIVE else TARGETS.get(name)
     if target is None:
         problem = (
             "this machine is not x86-64 or ARM64 Linux" if name == NATIVE else f"unknown target {name!r}"
         )
-        raise TropcError(f"--target: {problem}. The targets are {', '.join([NATIVE, *TARGETS])}.")
+        raise TropcError(f"--target: {problem}. The targets are {', '.join([NATIVE, *TARGETS, CUDA.name])}.")
     return target if cpu is None else _for_cpu(target, cpu)

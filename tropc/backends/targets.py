@@ -33,6 +33,17 @@ class Target:
         return self.instruction_sets[0].unit
 
 
+@dataclass(frozen=True)
+class GpuTarget:
+    """`images` are NVRTC's names, newest first: `sm_90` for machine code, and last `compute_90` for PTX."""
+
+    name: str
+    description: str
+    images: tuple[str, ...]
+    host: Target
+    cpu: str | None = None
+
+
 AVX512 = InstructionSet(
     "avx512", VectorUnit(64, 32, propagates_nan=False, broadcast_takes_slot=False), "x86-64-v4"
 )
@@ -59,3 +70,8 @@ TARGETS = {
         Target("arm", "64-bit ARM Linux", "aarch64", "aarch64-linux-gnu", 65536, (NEON,)),
     )
 }
+CUDA = GpuTarget(
+    "cuda", "NVIDIA GPUs on Linux", ("sm_100", "sm_90", "sm_87", "sm_80", "compute_90"), TARGETS["x86"]
+)
+# GPUs that come only on a board with an ARM CPU: Jetson Orin and Thor, and GB10.
+INTEGRATED_GPUS = {"sm_87", "sm_101", "sm_121"}

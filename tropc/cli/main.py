@@ -49,7 +49,10 @@ def compile_(
     model: Model,
     target: Annotated[str, typer.Option(help="See `tropc targets`.")] = "native",
     cpu: Annotated[
-        str | None, typer.Option(help="Compile for one CPU, such as cortex-a53 or znver4.")
+        str | None, typer.Option(help="Compile for one CPU, such as cortex-a53, or for GPUs: sm_87,sm_90.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="For target cuda, the CPU beside the GPU: x86 or arm.")
     ] = None,
     folder: Annotated[
         Path | None, typer.Option("--output", "-o", help="The bundle's folder. By default, its name.")
@@ -64,7 +67,9 @@ def compile_(
     """Compile an ONNX model to a bundle, and audit its machine code."""
     from tropc.compiler import compile
 
-    manifest = compile(model, target, cpu=cpu, output=folder, name=name, shape=shape, precision=precision)
+    manifest = compile(
+        model, target, cpu=cpu, host=host, output=folder, name=name, shape=shape, precision=precision
+    )
     report = manifest.as_json() | {"bundle": str(folder or manifest.name)}
     output.show(report, output.compiled, json=json)
 
