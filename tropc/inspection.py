@@ -37,11 +37,13 @@ def inspect_model(path: Path, shape: "ShapeOption" = None, *, ir: bool = False) 
 def audit_bundle(folder: Path) -> dict[str, Any]:
     """Read the library as it is now, whether or not it has changed since the compile."""
     from tropc.backends.audit import audit_library
+    from tropc.backends.cuda.audit import audit_images, images_in
 
     manifest = read_manifest(folder)
     library = read_file(folder, manifest.library)
     try:
-        audit = audit_library(library)
+        # A CUDA bundle's host code computes grid sizes, never touches a value, and is not audited.
+        audit = audit_images(images_in(library)) if manifest.target == "cuda" else audit_library(library)
     except TropcError as error:
         raise TropcError(
             f"cannot audit {folder / manifest.library}: {error}. Compile the model again."
@@ -66,6 +68,7 @@ def audit_bundle(folder: Path) -> dict[str, Any]:
     ]
     return {
         "library": manifest.library,
+        "target": manifest.target,
         "architecture": manifest.architecture,
         "unchanged": digest(library) == manifest.files[manifest.library],
         "passed": not explained,

@@ -69,16 +69,16 @@ class Audit:
         return f"{name}: {counts or 'calls ' + ', '.join(sorted(found.callees))}"
 
 
+def symbols_of(elf: ELFFile, kind: str) -> list[Any]:
+    table = elf.get_section_by_name(".symtab")
+    if table is None:
+        raise TropcError("its symbols were stripped")
+    return [symbol for symbol in table.iter_symbols() if symbol["st_info"]["type"] == kind]
+
+
 def _stretches(elf: ELFFile) -> Iterator[tuple[str, int, bytes]]:
     """(function, address, code) for every executable byte."""
-    symbols = elf.get_section_by_name(".symtab")
-    if symbols is None:
-        raise TropcError("its symbols were stripped")
-    functions = sorted(
-        (s["st_value"], s["st_size"], s.name)
-        for s in symbols.iter_symbols()
-        if s["st_info"]["type"] == "STT_FUNC"
-    )
+    functions = sorted((s["st_value"], s["st_size"], s.name) for s in symbols_of(elf, "STT_FUNC"))
     for section in elf.iter_sections():
         if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR:
             code, base, done = section.data(), section["sh_addr"], 0

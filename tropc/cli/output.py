@@ -16,6 +16,7 @@ Lines = Iterator[RenderableType]
 _SUMMARY_ROWS, _SUMMARY_MISSES = 14, 3
 _PIPE_WIDTH = 200
 _COUNTED = ("add", "compare", "multiply")
+_CUDA_SCOPE = "Address arithmetic and host code may multiply"
 
 
 def printable(text: str) -> str:
@@ -117,9 +118,15 @@ def compiled(report: Report) -> Lines:
     yield from _overview(report, _SUMMARY_ROWS, _SUMMARY_MISSES)
     ordinary = [layer["name"] for layer in report["layers"] if not layer["multiplication_free"]]
     named = ", ".join(ordinary[:3]) + (f" and {len(ordinary) - 3} more" if ordinary[3:] else "")
-    verdict = (
-        f"multiplies only in {named}" if ordinary else "no multiply or divide instruction in the library"
-    )
+    if report["target"] == "cuda":
+        verdict = (
+            f"data is multiplied only in {named}" if ordinary else "no kernel multiplies or divides data"
+        )
+        verdict += f". {_CUDA_SCOPE}"
+    else:
+        verdict = (
+            f"multiplies only in {named}" if ordinary else "no multiply or divide instruction in the library"
+        )
     yield _text(f"Audit passed: {verdict}.", "green")
     yield _text(f"Wrote {report['bundle']}")
 
@@ -176,6 +183,13 @@ def audited(report: Report) -> Lines:
     yield from map(_text, report["failures"])
     if not report["passed"]:
         yield _text("Failed: code that should be multiplication-free may multiply.", "red")
+    elif report["target"] == "cuda":
+        which = (
+            "no kernel multiplies or divides"
+            if report["multiplication_free"]
+            else "only ordinary layers multiply"
+        )
+        yield _text(f"Passed: {which} data. {_CUDA_SCOPE}.", "green")
     elif report["multiplication_free"]:
         yield _text(f"Passed: {report['library']} holds no multiply or divide instruction.", "green")
     else:

@@ -1,0 +1,154 @@
+"""Follow data through a kernel's registers, to tell its multiplies from those that compute addresses.
+
+A set of registers is an integer with one bit for each. SASS and PTX are both read into `Step`s.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from tropc.backends.audit import FunctionAudit
+
+# Stands for whatever lies outside the registers. It is always marked, and loads read it.
+OUTSIDE = 1
+_EVERYTHING = -1
+
+
+class Registers(dict[str, int]):
+    """Gives each name the next free bit."""
+
+    def __missing__(self, name: str) -> int:
+        self[name] = OUTSIDE << len(self) + 1
+        return self[name]
+
+
+class Operand(NamedTuple):
+    """`scale` is what decides whether multiplying by it is more than a shift: nothing for a literal that is
+    zero or a signed power of two, the register that holds it, and otherwise `OUTSIDE`."""
+
+    reads: int
+    scale: int = OUTSIDE
+
+
+def literal(value: int) -> Operand:
+    return Operand(0, OUTSIDE if abs(value).bit_count() > 1 else 0)
+
+
+class Step(NamedTuple):
+    mnemonic: str
+    reads: int = 0
+    writes: int = 0
+    # The `Operand.scale` of the value written, if the step only moves one.
+    scale: int = OUTSIDE
+    # The predicate that it runs under, negative if that must be false, or 0.
+    guard: int = 0
+    # What it multiplies or divides. An addend is no factor.
+    factors: tuple[Operand, ...] = ()
+    is_known: bool = True
+    jumps: tuple[int, ...] = ()
+    # Whether the next step can follow even when this one runs.
+    continues: bool = True
+
+
+def successors(steps: Sequence[Step], index: int) -> Iterator[tuple[int, int]]:
+    """The steps that can come next, each with a guard that then holds, or 0."""
+    step = steps[index]
+    for target in step.jumps:
+        yield target, step.guard
+    if (step.continues or step.guard) and index + 1 < len(steps):
+        yield index + 1, 0 if step.continues else -step.guard
+
+
+class _Marks:
+    """The marked registers at one place, and for each guard those of them that are unmarked when it holds.
+
+    Without the second part, a guarded address would inherit the mark of its register's previous tenant.
+    """
+
+    def __init__(self, marked: int, excused: dict[int, int]) -> None:
+        self.marked, self.excused = marked, excused
+
+    def under(self, guard: int) -> int:
+        return self.marked & ~self.excused.get(guard, 0)
+
+    def write(self, reads: int, writes: int, guard: int) -> None:
+        is_marked = reads & self.under(guard)
+        spared = writes & ~self.under(-guard) if guard else 0
+        if self.excused:
+            self.excused = {
+                other: left
+                for other, registers in self.excused.items()
+                if (left := registers & ~writes if is_marked or abs(guard) & self.marked else registers)
+                and not abs(other) & writes
+            }
+        if not guard:
+            self.marked = self.marked | writes if is_marked else self.marked & ~writes
+            return
+        # A choice between two values is as marked as either, and as the predicate that chooses.
+        cleared = 0 if is_marked or abs(guard) & self.marked else spared
+        self.marked = (self.marked | writes) & ~cleared
+        if not abs(guard) & writes:
+            for case, registers in ((guard, 0 if is_marked else writes), (-guard, spared)):
+                self.excused[case] = self.excused.get(case, 0) | registers & self.marked
+
+    def joined(self, other: "_Marks") -> "_Marks":
+        marked = self.marked | other.marked
+        guards = self.excused.keys() | other.excused.keys()
+        excused = {guard: marked & ~self.under(guard) & ~other.under(guard) for guard in guards}
+        return _Marks(marked, {guard: registers for guard, registers in excused.items() if registers})
+
+
+def _spread(steps: Sequence[Step], sources: Sequence[int], at_entry: int) -> dict[int, int]:
+    """The marked registers before each step that has factors and can be reached.
+
+    A step marks what it writes if one of its `sources` is marked, on any path.
+    """
+    targets = {target for step in steps for target in step.jumps}
+    entries, waiting, found = {0: _Marks(at_entry, {})}, [0], {}
+    while waiting:
+        index = heappop(waiting)
+        marks = _Marks(entries[index].marked, dict(entries[index].excused))
+        while True:
+            step = steps[index]
+            if step.factors:
+                found[index] = marks.under(step.guard)
+            if step.writes:
+                marks.write(sources[index], step.writes, step.guard)
+            if step.jumps or not step.continues or index + 1 in targets or index + 1 == len(steps):
+                break
+            index += 1
+        for target, guard in successors(steps, index):
+            before, arriving = entries.get(target), _Marks(marks.under(guard), marks.excused)
+            after = arriving.joined(before or arriving)
+            if before is None or (after.marked, after.excused) != (before.marked, before.excused):
+                entries[target] = after
+                if target not in waiting:
+                    heappush(waiting, target)
+    return found
+
+
+def audit_steps(name: str, steps: Sequence[Step]) -> FunctionAudit:
+    """A step multiplies if one factor is data and none is a power of two. Where no path is known to lead,
+    every register is taken to hold data."""
+    audit = FunctionAudit(name, len(steps), unknown=Counter(s.mnemonic for s in steps if not s.is_known))
+    suspects = {
+        index: step.factors
+        for index, step in enumerate(steps)
+        if step.factors and all(factor.scale for factor in step.factors)
+    }
+    if suspects:
+        data = _spread(steps, [step.reads for step in steps], OUTSIDE)
+        suspects = {
+            index: factors
+            for index, factors in suspects.items()
+            if any(factor.reads & data.get(index, _EVERYTHING) for factor in factors)
+        }
+    if suspects:
+        arbitrary = _spread(steps, [step.scale for step in steps], _EVERYTHING)
+        audit.multiplies.update(
+            steps[index].mnemonic
+            for index, factors in suspects.items()
+            if all(factor.scale & arbitrary.get(index, _EVERYTHING) for factor in factors)
+        )
+    return audit
