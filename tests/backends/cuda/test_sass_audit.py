@@ -130,7 +130,7 @@ def audit_sass(text):
         ("ISETP.GT.AND P1, PT, R0, RZ, PT; P2R R5, PR, RZ, 0x2; IMAD R2, R5, R6, RZ", True),
         ("ISETP.GT.AND P1, PT, R0, RZ, PT; P2R R5, PR, RZ, 0x1; IMAD R2, R5, R6, RZ", False),
         ("R2UR UR4, R0; UIMAD UR5, UR4, 0x7, URZ", True),
-        ("STL [R1+0x4], R5; STL [R1], R0; LDL R2, [R1+0x4]; IMAD R2, R2, 0x7, RZ", False),
+        ('STL [R1+0x4], R5; STL [R1], R0; LDL R2, [R1+0x4] (*"SpillRefill"*); IMAD R2, R2, 0x7, RZ', False),
         ("STL [R1+0x4], R0; LDL.64 R2, [R1]; IMAD R2, R3, 0x7, RZ", True),
         ("STL [R1+0x4], R5; STL [R6], R0; LDL R2, [R1+0x4]; IMAD R2, R2, 0x7, RZ", True),
         ("EXIT; IMAD R2, R4, R5, RZ", True),

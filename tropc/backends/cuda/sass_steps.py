@@ -190,7 +190,8 @@ class _Reader:
         if opcode in _JUMPS:
             step = self._jump(instruction, step)
             return step._replace(continues=True) if instruction.guard in ("!PT", "!UPT") else step
-        operands = [operand.strip() for operand in instruction.operands.split(",")]
+        without_remark = instruction.operands.partition("(*")[0]
+        operands = [operand.strip() for operand in without_remark.split(",")]
         result_width, source_width = _widths(opcode, modifiers)
         if opcode in ("STL", "LDL") and (spill := self._spill(opcode, operands, result_width, step)):
             return spill
