@@ -133,6 +133,8 @@ def audit_sass(text):
         ('STL [R1+0x4], R5; STL [R1], R0; LDL R2, [R1+0x4] (*"SpillRefill"*); IMAD R2, R2, 0x7, RZ', False),
         ("STL [R1+0x4], R0; LDL.64 R2, [R1]; IMAD R2, R3, 0x7, RZ", True),
         ("STL [R1+0x4], R5; STL [R6], R0; LDL R2, [R1+0x4]; IMAD R2, R2, 0x7, RZ", True),
+        ("@P0 MOV R0, R5; @P1 IMAD R2, R0, 0x7, RZ; @P2 LDS R2, [R2]; STS [R5], R2", False),
+        ("@P0 MOV R0, R5; @P1 IMAD R2, R0, 0x7, RZ; @P2 LDS R3, [R2]; STS [R5], R2", True),
         ("EXIT; IMAD R2, R4, R5, RZ", True),
     ],
 )

@@ -6,6 +6,7 @@ A set of registers is an integer with one bit for each. SASS and PTX are both re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import islice
 from typing import NamedTuple
 
 from tropc.backends.audit import FunctionAudit
@@ -45,6 +46,8 @@ class Step(NamedTuple):
     guard: int = 0
     # What it multiplies or divides. An addend is no factor.
     factors: tuple[Operand, ...] = ()
+    # What a load or store reads to find its place. That is not among `reads`.
+    address: int = 0
     is_known: bool = True
     jumps: tuple[int, ...] = ()
     # Whether the next step can follow even when this one runs.
@@ -128,6 +131,23 @@ def _spread(steps: Sequence[Step], sources: Sequence[int], at_entry: int) -> dic
     return found
 
 
+def _forms_guarded_address(steps: Sequence[Step], index: int) -> bool:
+    """Whether a guarded product goes into an address, and into no stored value, before the next jump.
+
+    Short of predicates, the assembler recomputes them between the steps of one guarded access. Those steps
+    then seem to run under different conditions, and so to read what their registers held before.
+    """
+    derived, is_address = steps[index].writes if steps[index].guard else 0, False
+    for step in islice(steps, index + 1, None):
+        if not derived or step.jumps or not step.continues:
+            break
+        if step.reads & derived and not step.writes:
+            return False
+        is_address |= bool(step.address & derived)
+        derived = derived | step.writes if step.reads & derived else derived & ~step.writes
+    return is_address
+
+
 def audit_steps(name: str, steps: Sequence[Step]) -> FunctionAudit:
     """A step multiplies if one factor is data and none is a power of two. Where no path is known to lead,
     every register is taken to hold data."""
@@ -150,5 +170,6 @@ def audit_steps(name: str, steps: Sequence[Step]) -> FunctionAudit:
             steps[index].mnemonic
             for index, factors in suspects.items()
             if all(factor.scale & arbitrary.get(index, _EVERYTHING) for factor in factors)
+            and not _forms_guarded_address(steps, index)
         )
     return audit

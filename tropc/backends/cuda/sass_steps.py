@@ -47,6 +47,8 @@ _WRITE_REGISTERS = (
 
 _REGISTER = re.compile(r"\b(U?[RP])(\d+)\b")
 _PREDICATE = re.compile(r"!?U?P[\dT]")
+_NEVER = ("!PT", "!UPT")
+_PLACE = re.compile(r"(desc)?\[")
 _ZERO = re.compile(r"-?U?RZ")
 _INTEGER = re.compile(r"-?0x[0-9a-f]+")
 _LABEL = re.compile(r"\.L_\w+|\$[\w$]+")
@@ -58,6 +60,8 @@ _PREDICATES_PER_FILE = 7
 
 def _count_results(opcode: str, operands: Sequence[str]) -> int:
     """Results come first: as a rule one register, with any predicates on either side of it."""
+    if opcode in _WRITE_NO_REGISTER:
+        return 0
     if opcode in _WRITE_TWO_PREDICATES:
         return 2
     if opcode == "FCHK":
@@ -189,21 +193,20 @@ class _Reader:
         opcode, *modifiers = instruction.mnemonic.split(".")
         if opcode in _JUMPS:
             step = self._jump(instruction, step)
-            return step._replace(continues=True) if instruction.guard in ("!PT", "!UPT") else step
+            return step._replace(continues=True) if instruction.guard in _NEVER else step
         without_remark = instruction.operands.partition("(*")[0]
         operands = [operand.strip() for operand in without_remark.split(",")]
         result_width, source_width = _widths(opcode, modifiers)
         if opcode in ("STL", "LDL") and (spill := self._spill(opcode, operands, result_width, step)):
             return spill
-        if opcode in _WRITE_NO_REGISTER:
-            return step
-        if opcode not in _WRITE_REGISTERS:
+        if opcode not in _WRITE_REGISTERS and opcode not in _WRITE_NO_REGISTER:
             return step._replace(is_known=False)
-        if instruction.guard in ("!PT", "!UPT"):
+        if instruction.guard in _NEVER:
             return step
 
         count = _count_results(opcode, operands)
-        sources = operands[count:]
+        places = [operand for operand in operands if _PLACE.match(operand)]
+        sources = [operand for operand in operands[count:] if operand not in places]
         reads = self._union(sources, source_width) | (OUTSIDE if opcode in _LOADS else 0)
         writes = self._union(operands[:count], result_width)
         for file in {"PR", "UPR"}.intersection(operands):
@@ -214,7 +217,7 @@ class _Reader:
             )
             reads, writes = (reads, predicates) if operands[0] == file else (reads | predicates, writes)
         scale = self._operand(sources[0]).scale if opcode in _MOVES and result_width == 1 else OUTSIDE
-        step = Step(step.mnemonic, reads, writes, scale, step.guard)
+        step = Step(step.mnemonic, reads, writes, scale, step.guard, address=self._union(places, 1))
         if opcode in _INTEGER_PRODUCTS or opcode in _PRODUCTS_WITH_ADDEND or opcode in _OTHER_PRODUCTS:
             return self._product(opcode, modifiers, sources, step)
         return step
