@@ -14,10 +14,16 @@ from tropc.ir.view import Buffer
 from tropc.passes.pack_constants import Constants
 from tropc.passes.plan_memory import ALIGNMENT, Arena
 from tropc.runtime.manifest import Tensor
+from tropc.runtime.status import GPU_STATUSES
 from tropc.version import __version__
 
 ENTRY_POINTS = "entry-points.c"
 _C_TYPES = {dtype: f"{dtype}_t" for dtype in DTYPES} | {"float32": "float", "bool": "uint8_t"}
+
+
+def bundle_files(name: str) -> list[str]:
+    """What every bundle holds beside its manifest, the two libraries first."""
+    return [f"lib{name}.so", f"lib{name}.a", f"{name}.h", "example.c", "CMakeLists.txt"]
 
 
 def c_string(text: str) -> str:
@@ -41,6 +47,10 @@ class _Port:
     @property
     def elements(self) -> int:
         return math.prod(self.tensor.shape)
+
+
+def _ports(side: str, tensors: Sequence[Tensor]) -> list[_Port]:
+    return [_Port(f"{side}{index}", tensor) for index, tensor in enumerate(tensors)]
 
 
 def _prototype(symbol: str, kernel: Kernel) -> str:
@@ -69,6 +79,46 @@ def _statements(
                     yield f"if (*{addresses[next(iter(step.buffers))]}) return TROPC_INDEX_OUT_OF_RANGE;"
 
 
+def render_sources(
+    name: str,
+    target: Target,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    entry_points: dict[str, str],
+    **values: object,
+) -> dict[str, str]:
+    """The text of the files that every bundle has, and of `entry_points`, which maps files to templates."""
+    input_ports, output_ports = _ports("input", inputs), _ports("output", outputs)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tropc.runtime", "c"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["c_string"] = c_string
+    environment.globals.update(
+        values,
+        name=name,
+        NAME=name.upper(),
+        version=__version__,
+        target=target,
+        inputs=input_ports,
+        outputs=output_ports,
+        batched=any(tensor.batched for tensor in inputs),
+        parameters=", ".join(
+            [*(f"const {p.type} *{p.id}" for p in input_ports), *(f"{p.type} *{p.id}" for p in output_ports)]
+        ),
+        arguments=", ".join(port.id for port in input_ports + output_ports),
+        alignment=ALIGNMENT,
+        gpu_statuses=GPU_STATUSES,
+    )
+    templates = {f"{name}.h": "model.h", "example.c": "example.c", "CMakeLists.txt": "CMakeLists.txt"}
+    return {
+        file: environment.get_template(f"{template}.jinja").render()
+        for file, template in (templates | entry_points).items()
+    }
+
+
 def c_sources(
     name: str,
     target: Target,
@@ -80,9 +130,7 @@ def c_sources(
     arena: Arena,
 ) -> dict[str, str]:
     """The text of each file, by its name."""
-    input_ports = [_Port(f"input{index}", tensor) for index, tensor in enumerate(inputs)]
-    output_ports = [_Port(f"output{index}", tensor) for index, tensor in enumerate(outputs)]
-    ids = [port.id for port in input_ports + output_ports]
+    ids = [port.id for port in _ports("input", inputs) + _ports("output", outputs)]
     addresses = (
         dict(zip(program.inputs + program.outputs, ids, strict=True))
         | {
@@ -102,36 +150,14 @@ def c_sources(
         }
         for instruction_set in target.instruction_sets
     ]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("tropc.runtime", "c"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["c_string"] = c_string
-    environment.globals.update(
-        name=name,
-        NAME=name.upper(),
-        version=__version__,
-        target=target,
-        inputs=input_ports,
-        outputs=output_ports,
-        batched=any(tensor.batched for tensor in inputs),
-        parameters=", ".join(
-            [*(f"const {p.type} *{p.id}" for p in input_ports), *(f"{p.type} *{p.id}" for p in output_ports)]
-        ),
-        arguments=", ".join(ids),
+    return render_sources(
+        name,
+        target,
+        inputs,
+        outputs,
+        {ENTRY_POINTS: "model.c"},
+        gpu=False,
         arena_bytes=arena.size,
-        alignment=ALIGNMENT,
         has_weights=bool(constants.block),
         builds=builds,
     )
-    templates = {
-        f"{name}.h": "model.h",
-        ENTRY_POINTS: "model.c",
-        "example.c": "example.c",
-        "CMakeLists.txt": "CMakeLists.txt",
-    }
-    return {
-        file: environment.get_template(f"{template}.jinja").render() for file, template in templates.items()
-    }

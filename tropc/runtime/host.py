@@ -6,6 +6,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from tropc.errors import TropcError
+from tropc.runtime.cuda.driver import system_driver
+
 # As Linux names them. runtime/c/cpu-x86.h makes the same test inside a bundle.
 _AVX2 = {"avx2", "fma", "bmi1", "bmi2", "abm", "movbe", "f16c"}
 _NEEDED_FLAGS = {"avx2": _AVX2, "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}}
@@ -21,6 +24,15 @@ def _cpu_info(field: str) -> str:
 def cpu_name() -> str:
     """LLVM's name for this processor if tropc tunes for it, and otherwise "generic"."""
     return _CPU_NAMES.get((_cpu_info("vendor_id"), _cpu_info("cpu family")), "generic")
+
+
+def has_gpu() -> bool:
+    """Whether NVIDIA's driver is installed, and finds a GPU."""
+    try:
+        system_driver().device(0)
+    except TropcError:
+        return False
+    return True
 
 
 def runs(architecture: str, instruction_set: str) -> bool:

@@ -14,7 +14,7 @@ _borrow: Callable[..., ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
 
 
-def _address(array: np.ndarray) -> int:
+def address_of(array: np.ndarray) -> int:
     try:
         return _addressof(_borrow(array))  # several times quicker than array.ctypes, but needs writable bytes
     except (TypeError, ValueError):
@@ -26,20 +26,26 @@ def _unload(handle: int, descriptor: int) -> None:
     os.close(descriptor)
 
 
-class LocalDevice:
-    def __init__(self, manifest: Manifest, library: bytes) -> None:
+class Library:
+    """A shared library's bytes, loaded for as long as this object lives."""
+
+    def __init__(self, name: str, content: bytes) -> None:
         # The loader caches by path, and would return the old model after a compile into the same folder.
-        descriptor = os.memfd_create(manifest.library)
+        descriptor = os.memfd_create(name)
         with os.fdopen(descriptor, "wb", closefd=False) as file:
-            file.write(library)
+            file.write(content)
         try:
-            loaded = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            self.loaded = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
         except OSError as error:
             os.close(descriptor)
-            raise TropcError(f"cannot load {manifest.library}: {error}") from error
-        weakref.finalize(self, _unload, loaded._handle, descriptor).atexit = False
+            raise TropcError(f"cannot load {name}: {error}") from error
+        weakref.finalize(self, _unload, self.loaded._handle, descriptor).atexit = False
 
-        self._run = loaded[f"{manifest.name}_run_batch"]
+
+class LocalDevice:
+    def __init__(self, manifest: Manifest, library: bytes) -> None:
+        self._library = Library(manifest.library, library)
+        self._run = self._library.loaded[f"{manifest.name}_run_batch"]
         self._run.argtypes = [ctypes.c_void_p] * (2 + len(manifest.inputs) + len(manifest.outputs))
         self._arena_bytes = manifest.arena_bytes
         self._idle_arenas: list[tuple[np.ndarray, int]] = []
@@ -50,7 +56,7 @@ class LocalDevice:
             arena = self._idle_arenas.pop()
         except IndexError:
             memory = np.zeros(self._arena_bytes, np.uint8)
-            arena = memory, _address(memory)
-        status = self._run(arena[1], batch, *map(_address, arrays))
+            arena = memory, address_of(memory)
+        status = self._run(arena[1], batch, *map(address_of, arrays))
         self._idle_arenas.append(arena)
         return status

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tropc.errors import TropcError
 
@@ -29,6 +32,9 @@ class Tensor:
 
     def shape_at(self, batch: int) -> tuple[int, ...]:
         return (self.shape[0] * batch, *self.shape[1:]) if self.batched else tuple(self.shape)
+
+    def bytes_at(self, batch: int) -> int:
+        return math.prod(self.shape_at(batch)) * np.dtype(self.dtype).itemsize
 
     def describe_shape(self) -> str:
         sizes = list(map(str, self.shape))

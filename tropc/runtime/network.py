@@ -3,18 +3,13 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from os import PathLike
 from typing import Any, Protocol
 
 import numpy as np
 
 from tropc.errors import TropcError
-from tropc.runtime import host
-from tropc.runtime.local import LocalDevice
-from tropc.runtime.manifest import Manifest, Tensor, read_intact_file, read_manifest
-
-DEVICES = ("local", "emulator")
-_UNSUPPORTED_CPU, _INDEX_OUT_OF_RANGE = 2, 4  # `tropc_status` in the header
+from tropc.runtime.manifest import Manifest, Tensor
+from tropc.runtime.status import Status
 
 
 class IndexOutOfRangeError(TropcError):
@@ -72,12 +67,12 @@ class Network:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _refuse(self, status: int) -> None:
-        if status == _UNSUPPORTED_CPU:
+        if status == Status.UNSUPPORTED_CPU:
             raise TropcError(
                 f"bundle {self.manifest.name!r} needs {self.manifest.instruction_sets[-1]}, which device "
                 f"{self.device} lacks. Compile it for its target without --cpu, and not for native."
             )
-        if status == _INDEX_OUT_OF_RANGE:
+        if status == Status.INDEX_OUT_OF_RANGE:
             raise IndexOutOfRangeError("the inputs give a Gather node an index that is out of range")
         raise TropcError(f"bundle {self.manifest.name!r} returned status {status}")
 
@@ -90,22 +85,26 @@ class Network:
             )
         return [*arrays, *(named[name] for name in names[len(arrays) :])]
 
+    def _batch_of(self, shapes: Sequence[tuple[int, ...]]) -> int:
+        pairs = list(zip(shapes, self.inputs, strict=True))
+        batch = next((shape[0] for shape, tensor in pairs if tensor.batched and shape), 1)
+        for shape, tensor in pairs:
+            if shape != tensor.shape_at(batch):
+                agreed = f" with batch {batch}" if tensor.batched and len(pairs) > 1 else ""
+                raise TropcError(
+                    f"input {tensor.name!r} has shape {list(shape)}, "
+                    f"but the model takes {tensor.describe_shape()}{agreed}"
+                )
+        if batch == 0:
+            raise TropcError("the batch is empty; pass at least one sample")
+        return batch
+
     def run(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """The call for code that handles any model: every input in order, and a list of every output."""
         inputs = [
             _conformed(a, tensor) for a, tensor in zip(self._in_order(arrays, {}), self.inputs, strict=True)
         ]
-        pairs = list(zip(inputs, self.inputs, strict=True))
-        batch = next((len(array) for array, tensor in pairs if tensor.batched and array.ndim), 1)
-        for array, tensor in pairs:
-            if array.shape != tensor.shape_at(batch):
-                agreed = f" with batch {batch}" if tensor.batched and len(pairs) > 1 else ""
-                raise TropcError(
-                    f"input {tensor.name!r} has shape {list(array.shape)}, "
-                    f"but the model takes {tensor.describe_shape()}{agreed}"
-                )
-        if batch == 0:
-            raise TropcError("the batch is empty; pass at least one sample")
+        batch = self._batch_of([array.shape for array in inputs])
         outputs = [np.empty(tensor.shape_at(batch), tensor.dtype) for tensor in self.outputs]
         if self._pool and batch > 1 and all(tensor.batched for tensor in self.outputs):
             status = self._run_shared(self._pool, batch, inputs + outputs)
@@ -126,29 +125,3 @@ class Network:
 
         shares = min(self.threads, batch)
         return max(pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1))))
-
-
-def load(bundle: str | PathLike[str], threads: int = 1, device: str | None = None) -> Network:
-    """Load the folder that `tropc compile` wrote.
-
-    `threads` share out the samples of a batch. `device` is "local" or "emulator"; by default, "local" if this
-    machine can run the bundle.
-    """
-    if not isinstance(threads, int) or threads < 1:
-        raise TropcError(f"--threads must be 1 or more, not {threads!r}")
-    if device not in (None, *DEVICES):
-        raise TropcError(f"--device: unknown device {device!r}. The devices are {', '.join(DEVICES)}.")
-    manifest = read_manifest(bundle)
-    library = read_intact_file(bundle, manifest, manifest.library)
-    runs_here = host.runs(manifest.architecture, manifest.instruction_sets[-1])
-    if device == "local" and not runs_here:
-        raise TropcError(
-            f"{bundle} needs {manifest.architecture} Linux with {manifest.instruction_sets[-1]}, "
-            "which this machine is not. Use --device emulator, or compile for native."
-        )
-    if runs_here and device != "emulator":
-        return Network(manifest, LocalDevice(manifest, library), "local", threads)
-
-    from tropc.runtime.emulator import EmulatorDevice
-
-    return Network(manifest, EmulatorDevice(manifest, library), "emulator", threads)

@@ -1,0 +1,71 @@
+"""Choose the device for a bundle, and load it there."""
+
+from os import PathLike
+
+from tropc.errors import TropcError
+from tropc.runtime import host
+from tropc.runtime.cuda import images
+from tropc.runtime.cuda.device import CudaDevice, GpuError
+from tropc.runtime.cuda.network import CudaNetwork
+from tropc.runtime.local import Library, LocalDevice
+from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
+from tropc.runtime.network import Network
+from tropc.runtime.status import Status
+
+DEVICES = ("local", "emulator")
+_NO_USABLE_GPU = {Status.NO_DRIVER, Status.NO_DEVICE, Status.UNSUPPORTED_GPU}
+
+
+def _emulated(bundle: str | PathLike[str], manifest: Manifest, library: bytes, threads: int) -> Network:
+    if manifest.target == images.TARGET:
+        from tropc.runtime.cuda.emulator import EmulatedCudaDevice, emulated_library
+
+        return CudaNetwork(
+            manifest, EmulatedCudaDevice(manifest, emulated_library(bundle, manifest)), "emulator"
+        )
+
+    from tropc.runtime.emulator import EmulatorDevice
+
+    return Network(manifest, EmulatorDevice(manifest, library), "emulator", threads)
+
+
+def load(
+    bundle: str | PathLike[str], threads: int = 1, device: str | None = None, gpu: int | None = None
+) -> Network:
+    """Load the folder that `tropc compile` wrote.
+
+    `threads` share out the samples of a batch on a CPU. `device` is "local" or "emulator"; by default,
+    "local" if this machine can run the bundle. A CUDA bundle gives a `CudaNetwork`, on GPU number `gpu` or 0.
+    """
+    if not isinstance(threads, int) or threads < 1:
+        raise TropcError(f"--threads must be 1 or more, not {threads!r}")
+    if device not in (None, *DEVICES):
+        raise TropcError(f"--device: unknown device {device!r}. The devices are {', '.join(DEVICES)}.")
+    manifest = read_manifest(bundle)
+    is_cuda = manifest.target == images.TARGET
+    if gpu is not None:
+        if not is_cuda or device == "emulator":
+            raise TropcError("gpu= chooses a real GPU for a CUDA bundle. Leave it out.")
+        if not isinstance(gpu, int) or not 0 <= gpu < 2**31:
+            raise TropcError(f"gpu= takes a GPU's number, from 0, not {gpu!r}")
+        device = "local"
+    library = read_intact_file(bundle, manifest, manifest.library)
+    runs_here = host.runs(manifest.architecture, manifest.instruction_sets[-1])
+    if device == "local" and not runs_here:
+        needed = "a GPU" if is_cuda else manifest.instruction_sets[-1]
+        raise TropcError(
+            f"{bundle} needs {manifest.architecture} Linux with {needed}, which this machine is not. "
+            f"Use --device emulator, or compile {'with another --host' if is_cuda else 'for native'}."
+        )
+    if not runs_here or device == "emulator":
+        return _emulated(bundle, manifest, library, threads)
+    if not is_cuda:
+        return Network(manifest, LocalDevice(manifest, library), "local", threads)
+    try:
+        return CudaNetwork(
+            manifest, CudaDevice(manifest, Library(manifest.library, library), gpu or 0), "local"
+        )
+    except GpuError as error:
+        if device == "local" or error.status not in _NO_USABLE_GPU:
+            raise
+    return _emulated(bundle, manifest, library, threads)

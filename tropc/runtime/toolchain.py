@@ -1,0 +1,48 @@
+"""The C compiler and linker of the ziglang package, which build bundles and the CUDA emulator."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from tropc.errors import TropcError
+
+C_SOURCES = Path(__file__).with_name("c")
+_C_FLAGS = [
+    *("-std=c23", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector"),
+    *("-fno-sanitize=all", "-fno-asynchronous-unwind-tables", "-fno-jump-tables"),
+]
+_FREESTANDING = ("-ffreestanding", "-fno-vectorize", "-fno-slp-vectorize")
+_LINKER_MACHINES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux"}
+
+
+def zig(*arguments: str, folder: Path) -> None:
+    """Run in `folder`, with the cache there too, so that nothing is written to the home directory."""
+    cache = str(folder.resolve() / "zig-cache")
+    environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
+    try:
+        command = [str(files("ziglang") / "zig"), *arguments]
+    except ModuleNotFoundError:
+        raise TropcError("this needs the package ziglang. Install tropc with its dependencies.") from None
+    result = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode:
+        raise TropcError(f"zig {arguments[0]} failed:\n{result.stderr.strip()}")
+
+
+def compile_c(folder: Path, source: str, output: str, triple: str, *, freestanding: bool = True) -> None:
+    flags = [*_C_FLAGS, *_FREESTANDING * freestanding, "-I", str(C_SOURCES)]
+    zig("cc", "-target", triple, *flags, "-c", source, "-o", output, folder=folder)
+
+
+def stub_library(folder: Path, architecture: str, soname: str, functions: Sequence[str]) -> str:
+    """Stands for a system library at link time, and returns its file's name.
+
+    zig would take seconds to make its own. These functions also carry no version, so any glibc provides them.
+    """
+    (folder / "stub.ld").write_text("".join(f"{function} = 1;\n" for function in functions))
+    machine, stub = _LINKER_MACHINES[architecture], f"stub-{soname}"
+    zig("ld.lld", "-m", machine, "-shared", "-soname", soname, "stub.ld", "-o", stub, folder=folder)
+    return stub
