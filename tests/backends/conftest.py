@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from tropc import runtime
+from tropc.passes.gpu import planning
+from tropc.passes.gpu.plans import Staged
 from tropc.runtime import host
 
 SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "3")))
@@ -16,6 +18,7 @@ BUILDS = {
     "avx2": {"target": "x86", "cpu": "haswell"},
     "sse2": {"target": "x86", "cpu": "core2"},
     "sse2 on wide layouts": {"target": "x86"},
+    "cuda": {"target": "cuda", "cpu": "sm_90"},
 }
 NEEDS = {"zen5": "avx512", "avx512": "avx512", "avx2": "avx2"}
 
@@ -31,6 +34,23 @@ def options(request):
     if needed and not host.runs("x86_64", needed):
         pytest.skip(f"neither this machine nor the emulator runs {needed}")
     return BUILDS[request.param]
+
+
+@pytest.fixture
+def arbitrary_gpu_plans(random, monkeypatch):
+    """Small tensors favour a few plans, so this picks among all that apply."""
+
+    def arbitrary_plan(fold, least_batch, gpu):
+        plans = list(planning.plans_for(fold, least_batch, gpu))
+        kind = type(plans[random.integers(len(plans))]) if random.random() < 0.4 else Staged
+        plans = [plan for plan in plans if isinstance(plan, kind)] or plans
+        return plans[random.integers(len(plans))]
+
+    def use():
+        monkeypatch.setattr(planning, "best_plan", arbitrary_plan)
+        monkeypatch.setattr(planning, "_WORTH_A_KERNEL", -np.inf)
+
+    return use
 
 
 @pytest.fixture

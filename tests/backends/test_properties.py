@@ -47,7 +47,7 @@ def check_cases(network, cases, random):
 
 
 @pytest.fixture(params=["cheapest", "arbitrary"])
-def any_plan(request, random, monkeypatch):
+def any_plan(request, random, monkeypatch, arbitrary_gpu_plans):
     """Small layers are never sliced and favour few layouts, so half the runs choose both by chance."""
 
     def arbitrary_layout(op, placement, unit, like=None):
@@ -55,6 +55,7 @@ def any_plan(request, random, monkeypatch):
         return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
 
     if request.param == "arbitrary":
+        arbitrary_gpu_plans()
         monkeypatch.setattr(slicing, "best_layout", arbitrary_layout)
         monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
 

@@ -10,7 +10,7 @@ INF, NAN = np.inf, np.nan
 CONV = "ai.tropc.TropicalConv"
 
 
-@pytest.fixture(params=["native", "x86", "arm"])
+@pytest.fixture(params=["native", "x86", "arm", "cuda"])
 def run(request, build):
     """The `x86` bundle runs in the emulator, and so on its SSE2 path."""
 
@@ -18,7 +18,8 @@ def run(request, build):
         x = np.float32(x)
         arrays = {name: np.float32(values) for name, values in weights.items()}
         model = parse(f"m (float{list(x.shape)} x) => (float y) {{ {body} }}", **arrays)
-        return load(build(model, request.param), device=None if request.param == "native" else "emulator")(x)
+        bundle = build(model, request.param, cpu="sm_87" if request.param == "cuda" else None)
+        return load(bundle, device=None if request.param == "native" else "emulator")(x)
 
     return run
 

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,9 +22,7 @@ def _is_number(vector: Vector) -> bool:
     return isinstance(scalar, tirx.FloatImm) and not math.isnan(scalar.value)
 
 
-def _extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector:
-    if a.dtype != "float32":
-        return a.apply(tir.SECOND_ON_NAN[name], b)
+def _float_extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector:
     if unit.propagates_nan:
         return a.intrinsic(f"llvm.{name}", b)
     a, b = (b, a) if _is_number(b) else (a, b)
@@ -55,11 +54,21 @@ def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> 
     return _fenced(a.apply(widened, b))  # or a + a + a would become a multiply
 
 
-def _negative(a: Vector) -> Vector:
-    return _wrapping(tirx.Sub, a.like(-0.0), a)
+@dataclass(frozen=True)
+class Dialect:
+    """What differs between code generators."""
+
+    # Add, subtract or multiply, given as a TIR node.
+    wrapping: Callable[[Callable[[Expr, Expr], Expr], Vector, Vector], Vector]
+    # The functions that are called by name, on float32 alone.
+    on_floats: Mapping[str, Callable[..., Vector]]
 
 
-def _divide(a: Vector, b: Vector) -> Vector:
+def _negative(dialect: Dialect, a: Vector) -> Vector:
+    return dialect.wrapping(tirx.Sub, a.like(-0.0), a)
+
+
+def _divide(dialect: Dialect, a: Vector, b: Vector) -> Vector:
     if a.dtype == "float32":
         return a / b
     # x86 traps on a division by 0, and on the least integer divided by -1.
@@ -67,11 +76,17 @@ def _divide(a: Vector, b: Vector) -> Vector:
     if a.dtype.startswith("uint"):
         return by_zero.select(0, a / by_zero.select(1, b))
     negates = b.equals(-1)
-    return by_zero.select(0, negates.select(_negative(a), a / (by_zero | negates).select(1, b)))
+    return by_zero.select(0, negates.select(_negative(dialect, a), a / (by_zero | negates).select(1, b)))
 
 
-def _absolute(a: Vector) -> Vector:
-    return abs(a) if a.dtype == "float32" else (a < 0).select(_negative(a), a)
+def _absolute(dialect: Dialect, a: Vector) -> Vector:
+    if a.dtype == "float32":
+        return dialect.on_floats["absolute"](a)
+    return (a < 0).select(_negative(dialect, a), a)
+
+
+def _extremum(dialect: Dialect, name: str, a: Vector, b: Vector) -> Vector:
+    return dialect.on_floats[name](a, b) if a.dtype == "float32" else a.apply(tir.SECOND_ON_NAN[name], b)
 
 
 def _convert(a: Vector, dtype: str) -> Vector:
@@ -99,23 +114,53 @@ def _on_vectors(function: Callable[..., Vector]) -> Callable[..., Vector]:
     return typed
 
 
-def functions(unit: VectorUnit) -> dict[str, Callable[..., Vector]]:
+def _functions(dialect: Dialect) -> dict[str, Callable[..., Vector]]:
     table: dict[str, Callable[..., Vector]] = {
-        "add": partial(_wrapping, tirx.Add),
-        "subtract": partial(_wrapping, tirx.Sub),
-        "multiply": partial(_wrapping, tirx.Mul),
-        "divide": _divide,
-        "maximum": partial(_extremum, "maximum", unit),
-        "minimum": partial(_extremum, "minimum", unit),
+        **dialect.on_floats,
+        "add": partial(dialect.wrapping, tirx.Add),
+        "subtract": partial(dialect.wrapping, tirx.Sub),
+        "multiply": partial(dialect.wrapping, tirx.Mul),
+        "divide": partial(_divide, dialect),
+        "maximum": partial(_extremum, dialect, "maximum"),
+        "minimum": partial(_extremum, dialect, "minimum"),
         "less": operator.lt,
         "less_equal": operator.le,
         "equal": lambda a, b: a.select(b, ~b) if a.dtype == "bool" else a.equals(b),
         "where": Vector.select,
-        "negative": _negative,
-        "absolute": _absolute,
+        "negative": partial(_negative, dialect),
+        "absolute": partial(_absolute, dialect),
         "and": operator.and_,
         "or": operator.or_,
         "not": operator.invert,
+        **{f"to_{dtype}": partial(_convert, dtype=dtype) for dtype in DTYPES},
+    }
+    return {name: _on_vectors(function) for name, function in table.items()}
+
+
+def compute_in(
+    dialect: Dialect,
+    block: Block,
+    expression: Expression,
+    operands: Sequence[tuple[Expr, np.dtype]],
+    lanes: int = 1,
+) -> Vector:
+    """Operands, each with its type in the IR, and the result are as memory holds them: a bool is a byte."""
+
+    def literal(literal: Literal) -> Any:
+        if literal.dtype is None:
+            return literal.value
+        return Vector(block, tir.splat(tir.constant(literal.value, literal.dtype), lanes))
+
+    vectors = [_convert(Vector(block, expr), dtype.name) for expr, dtype in operands]
+    result = interpret(expression, vectors, literal, _functions(dialect))
+    return _convert(result, tir.stored_type(np.dtype(result.dtype)))
+
+
+def _llvm_dialect(unit: VectorUnit) -> Dialect:
+    on_floats: dict[str, Callable[..., Vector]] = {
+        "maximum": partial(_float_extremum, "maximum", unit),
+        "minimum": partial(_float_extremum, "minimum", unit),
+        "absolute": abs,
         "floor": elementary.floor,
         "ceil": elementary.ceil,
         "round": elementary.round_to_even,
@@ -125,9 +170,8 @@ def functions(unit: VectorUnit) -> dict[str, Callable[..., Vector]]:
         "tanh": elementary.tanh,
         "erf": elementary.erf,
         "power": elementary.power,
-        **{f"to_{dtype}": partial(_convert, dtype=dtype) for dtype in DTYPES},
     }
-    return {name: _on_vectors(function) for name, function in table.items()}
+    return Dialect(_wrapping, on_floats)
 
 
 def compute(
@@ -137,14 +181,6 @@ def compute(
     lanes: int,
     unit: VectorUnit,
 ) -> Expr:
-    """Operands, each with its type in the IR, and the result are as memory holds them: a bool is a byte."""
-
-    def literal(literal: Literal) -> Any:
-        if literal.dtype is None:
-            return literal.value
-        return Vector(block, tir.splat(tir.constant(literal.value, literal.dtype), lanes))
-
-    vectors = [_convert(Vector(block, expr), dtype.name) for expr, dtype in operands]
-    result = interpret(expression, vectors, literal, functions(unit))
-    result = _convert(result, tir.stored_type(np.dtype(result.dtype)))
+    """`compute_in` for a CPU."""
+    result = compute_in(_llvm_dialect(unit), block, expression, operands, lanes)
     return (result if operands else _fenced(result)).expr  # or a fill could become a call to memset

@@ -15,7 +15,7 @@ from tropc.backends.reduce_schedule import reduction_loops
 from tropc.backends.targets import InstructionSet
 from tropc.backends.tile_schedule import contraction_loops
 from tropc.ir.machine import VectorUnit
-from tropc.ir.program import Kernel, Nest, Part, Reduction
+from tropc.ir.program import Assignment, Kernel, Nest, Part, Reduction
 
 # No simplifier runs here: TVM's rewrites assume that floats are finite.
 _TO_VECTORS = tvm.transform.Sequential(
@@ -40,6 +40,7 @@ def _function(symbol: str, kernel: Kernel, unit: VectorUnit) -> Any:
             return contraction_loops(part, pointers, unit)
         if isinstance(part, Reduction):
             return reduction_loops(part, pointers, unit)
+        assert isinstance(part, Assignment)
         return assignment_loops(part, pointers, unit, report)
 
     body = walk_pointers(tirx.stmt_seq(*map(loops, kernel.parts)))

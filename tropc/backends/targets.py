@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tropc.ir.machine import VectorUnit
+from tropc.ir.machine import Gpu, VectorUnit
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,12 @@ class GpuTarget:
     images: tuple[str, ...]
     host: Target
     cpu: str | None = None
+
+    @property
+    def gpu(self) -> Gpu:
+        """Plans for a large GPU cost a small one little, while the reverse leaves most of it idle."""
+        is_board = set(self.images) <= INTEGRATED_GPUS
+        return Gpu(multiprocessors=16 if is_board else 132)  # Jetson AGX Orin, or H100
 
 
 AVX512 = InstructionSet(

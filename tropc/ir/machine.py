@@ -20,3 +20,10 @@ class VectorUnit:
     @property
     def lanes(self) -> int:
         return self.bytes // 4
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What kernels are tuned for. They run on any GPU."""
+
+    multiprocessors: int

@@ -8,6 +8,7 @@ from enum import IntFlag
 import numpy as np
 
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
+from tropc.ir.fold import Fold
 from tropc.ir.operations import Arithmetic, Reducer, Shape
 from tropc.ir.view import Buffer, View, coalesce
 
@@ -178,7 +179,7 @@ class Nest:
         return nest.rewrite(merged.__getitem__)
 
 
-Part = Assignment | Reduction | Nest
+Part = Assignment | Reduction | Nest | Fold
 
 
 @dataclass(frozen=True)

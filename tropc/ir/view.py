@@ -14,6 +14,7 @@ class Storage(Enum):
     CALLER = auto()  # a model input or output: not a byte outside it may be touched
     ARENA = auto()
     CONSTANT = auto()
+    NOWHERE = auto()  # never read: it only matters whether a position falls inside the buffer
 
 
 @dataclass(frozen=True, eq=False)

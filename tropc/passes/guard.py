@@ -21,12 +21,15 @@ def _known(value: Value) -> Special:
     return Special.NONE if value.data is None else Special.found_in(value.data)
 
 
+def may_mask(op: Contraction) -> bool:
+    mask = Special.found_in(REDUCER_IDENTITY[op.arithmetic.window])
+    return op.arithmetic.masks and (op.w.data is None or mask in _known(op.w))
+
+
 def _fast_is_always_exact(op: Contraction, unit: VectorUnit) -> bool:
     if op.arithmetic.combine == "multiply":
         return True
-    mask = Special.found_in(REDUCER_IDENTITY[op.arithmetic.window])
-    may_mask = op.arithmetic.masks and (op.w.data is None or mask in _known(op.w))
-    return unit.propagates_nan and not may_mask and not skipped_padding_matters(op)
+    return unit.propagates_nan and not may_mask(op) and not skipped_padding_matters(op)
 
 
 def _with_scan(kernels: list[Kernel], source: View, operand: str) -> list[Kernel]:

@@ -11,7 +11,7 @@ import numpy as np
 from tropc.errors import TropcError
 from tropc.ir.expression import IDENTITY, call
 from tropc.ir.graph import Graph
-from tropc.ir.machine import VectorUnit
+from tropc.ir.machine import Gpu, VectorUnit
 from tropc.ir.operations import (
     Concat,
     Contraction,
@@ -26,10 +26,12 @@ from tropc.ir.operations import (
 )
 from tropc.ir.program import Assignment, Kernel, Layer, Program, Reduction, kernels_of
 from tropc.ir.view import Storage, View, coalesce
+from tropc.passes.gpu.contractions import fold_contraction
+from tropc.passes.gpu.operands import GpuEmitter
 from tropc.passes.guard import guarded_steps
 from tropc.passes.placement import Placement, places_of_parts
 from tropc.passes.slicing import sliced_layouts
-from tropc.passes.staging import Stager, copy
+from tropc.passes.staging import Emitter, Stager, copy
 
 # Kernels index with 32 bits.
 MAX_BUFFER_ELEMENTS = 2**30
@@ -40,15 +42,15 @@ def _largest(views: Iterable[View]) -> View:
     return max(views, key=lambda view: view.distinct().size)
 
 
-def _copy_unless_there(target: View, source: View, stager: Stager) -> None:
+def _copy_unless_there(target: View, source: View, emitter: Emitter) -> None:
     if target.size and target.broadcast(target.shape) != source.broadcast(source.shape):
-        stager.emit(copy(target, source))
+        emitter.emit(copy(target, source))
 
 
-def _elementwise(op: Elementwise, placement: Placement, stager: Stager) -> View:
+def _elementwise(op: Elementwise, placement: Placement, emitter: Emitter) -> View:
     sources = tuple(placement[value].broadcast(op.output.shape) for value in op.operands)
     target = placement.destination(op.output, _largest(sources).order)
-    stager.emit(Assignment(target, op.expression, sources))
+    emitter.emit(Assignment(target, op.expression, sources))
     return target
 
 
@@ -62,7 +64,7 @@ def _in_fewest_loops(reduction: Reduction) -> Reduction:
     return replace(reduction.with_views(views), kept_axes=max(1, kept))
 
 
-def _reduce(op: Reduce, placement: Placement, stager: Stager) -> View:
+def _reduce(op: Reduce, placement: Placement, emitter: Emitter) -> View:
     domain = op.domain
     sources = [placement[value].broadcast(domain) for value in op.operands]
     order = _largest(sources).order
@@ -85,56 +87,58 @@ def _reduce(op: Reduce, placement: Placement, stager: Stager) -> View:
         op.epilogue,
         tuple(like_result(placement[value]) for value in op.extras),
     )
-    stager.emit(_in_fewest_loops(reduction))
+    emitter.emit(_in_fewest_loops(reduction))
     return result
 
 
-def _reshape(op: Reshape, placement: Placement, stager: Stager) -> View:
+def _reshape(op: Reshape, placement: Placement, emitter: Emitter) -> View:
     source = placement[op.x]
     view = source.reshape(op.output.shape)
     if view is None:
         home = placement.home(op.output)
         if home and (target := home.reshape(source.shape)):
-            stager.emit(copy(target, source))
+            emitter.emit(copy(target, source))
             return home
-        view = stager.dense(source).reshape(op.output.shape)
+        view = emitter.dense(source).reshape(op.output.shape)
     assert view, "a dense view takes any shape"
     return view
 
 
-def _pad(op: Pad, placement: Placement, stager: Stager) -> View:
+def _pad(op: Pad, placement: Placement, emitter: Emitter) -> View:
     source = placement[op.x]
     frame = placement.frame(op) or placement.destination(op.output, source.order)
-    return stager.pad(source, frame, op.pads, op.mode, op.value)
+    return emitter.pad(source, frame, op.pads, op.mode, op.value)
 
 
-def _concat(op: Concat, placement: Placement, stager: Stager) -> View:
+def _concat(op: Concat, placement: Placement, emitter: Emitter) -> View:
     sources = [placement[part] for part in op.parts]
     whole = placement.destination(op.output, _largest(sources).order)
     for place, source in zip(places_of_parts(op, whole), sources, strict=True):
-        _copy_unless_there(place, source, stager)
+        _copy_unless_there(place, source, emitter)
     return whole
 
 
-def _checked_offsets(indices: View, extent: int, stride: int, stager: Stager) -> View:
+def _checked_offsets(indices: View, extent: int, stride: int, emitter: Emitter) -> View:
     index = call("to_int64", IDENTITY)
     outside = call("to_int32", call("or", call("less", index, -extent), call("less_equal", extent, index)))
     flag = View.allocate((), Storage.ARENA, dtype=_INT32).broadcast(indices.shape)
-    stager.kernels.append(
+    emitter.kernels.append(
         Kernel((_in_fewest_loops(Reduction("max", 0, flag, outside, (indices,))),), checks_indices=True)
     )
 
     index = call("to_int32", IDENTITY)
     from_start = call("where", call("less", index, 0), call("add", index, extent), index)
+    # A GPU runs on past a failed check.
+    safe = call("minimum", call("maximum", from_start, 0), extent - 1)
     offsets = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
-    stager.emit(Assignment(offsets, call("multiply", from_start, stride), (indices,)))
+    emitter.emit(Assignment(offsets, call("multiply", safe, stride), (indices,)))
     return offsets
 
 
-def _gather(op: Gather, placement: Placement, stager: Stager) -> View:
+def _gather(op: Gather, placement: Placement, emitter: Emitter) -> View:
     source, axis, count = placement[op.x], op.axis, len(op.indices.shape)
     if op.indices.data is None:
-        offsets = _checked_offsets(placement[op.indices], source.shape[axis], source.strides[axis], stager)
+        offsets = _checked_offsets(placement[op.indices], source.shape[axis], source.strides[axis], emitter)
     else:
         offsets = View.of(np.asarray(op.indices.data.astype(np.int64) * source.strides[axis], _INT32))
 
@@ -148,41 +152,43 @@ def _gather(op: Gather, placement: Placement, stager: Stager) -> View:
     target = placement.destination(op.output, [place for each in source.order for place in in_output(each)])
     table = source.with_axes(axis, axis + 1, op.indices.shape, [0] * count)
     offsets = offsets.repeat(count, *source.shape[axis + 1 :]).broadcast(op.output.shape)
-    stager.emit(Assignment(target, IDENTITY, (table,), offsets))
+    emitter.emit(Assignment(target, IDENTITY, (table,), offsets))
     return target
 
 
-def _lower_without_layout(op: Operation, placement: Placement, stager: Stager) -> View:
+def _lower_without_layout(op: Operation, placement: Placement, emitter: Emitter) -> View:
     match op:
+        case Contraction():
+            return fold_contraction(op, placement, emitter)
         case Elementwise():
-            return _elementwise(op, placement, stager)
+            return _elementwise(op, placement, emitter)
         case Reduce():
-            return _reduce(op, placement, stager)
+            return _reduce(op, placement, emitter)
         case Reshape():
-            return _reshape(op, placement, stager)
+            return _reshape(op, placement, emitter)
         case Transpose():
             return placement[op.x].permute(op.order)
         case Restride():
             return placement[op.x].restride(op.output.shape, op.starts, op.steps)
         case Pad():
-            return _pad(op, placement, stager)
+            return _pad(op, placement, emitter)
         case Concat():
-            return _concat(op, placement, stager)
+            return _concat(op, placement, emitter)
         case Gather():
-            return _gather(op, placement, stager)
+            return _gather(op, placement, emitter)
     raise TypeError(op)
 
 
-def _lower_operation(op: Operation, placement: Placement, unit: VectorUnit) -> Layer:
-    if isinstance(op, Contraction):
-        layouts, placement[op.output] = sliced_layouts(op, placement, unit)
+def _lower_operation(op: Operation, placement: Placement, machine: VectorUnit | Gpu) -> Layer:
+    if isinstance(op, Contraction) and isinstance(machine, VectorUnit):
+        layouts, placement[op.output] = sliced_layouts(op, placement, machine)
         layer = Layer(
-            tuple(step for layout in layouts for step in guarded_steps(layout, unit)), layouts[0].schedule
+            tuple(step for layout in layouts for step in guarded_steps(layout, machine)), layouts[0].schedule
         )
     else:
-        stager = Stager(unit)
-        placement[op.output] = _lower_without_layout(op, placement, stager)
-        layer = Layer(tuple(stager.kernels))
+        emitter = GpuEmitter() if isinstance(machine, Gpu) else Stager(machine)
+        placement[op.output] = _lower_without_layout(op, placement, emitter)
+        layer = Layer(tuple(emitter.kernels))
     largest = max((buffer.size for kernel in kernels_of(layer.steps) for buffer in kernel.buffers), default=0)
     if largest > MAX_BUFFER_ELEMENTS:
         raise TropcError(
@@ -192,7 +198,7 @@ def _lower_operation(op: Operation, placement: Placement, unit: VectorUnit) -> L
     return layer
 
 
-def lower(graph: Graph, unit: VectorUnit) -> Program:
+def lower(graph: Graph, machine: VectorUnit | Gpu) -> Program:
     inputs, outputs = (
         [
             (port.value, View.allocate(port.value.shape, Storage.CALLER, dtype=port.value.dtype))
@@ -200,9 +206,13 @@ def lower(graph: Graph, unit: VectorUnit) -> Program:
         ]
         for ports in (graph.inputs, graph.outputs)
     )
-    placement = Placement(dict(inputs), dict(outputs), graph.operations)
-    layers = tuple(_lower_operation(op, placement, unit) for op in graph.operations)
-    closing = Stager(unit)
+    # A GPU's convolutions pad as they read, so they have no wishes.
+    wishing = [
+        op for op in graph.operations if not (isinstance(machine, Gpu) and isinstance(op, Contraction))
+    ]
+    placement = Placement(dict(inputs), dict(outputs), wishing)
+    layers = tuple(_lower_operation(op, placement, machine) for op in graph.operations)
+    closing = Emitter()
     for value, output in outputs:
         _copy_unless_there(output, placement[value], closing)
     return Program(

@@ -6,7 +6,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from tropc.ir.operations import FLOAT32, Concat, Convolution, Operation, Pad, Pads, Reshape, Transpose, Value
+from tropc.ir.operations import (
+    FLOAT32,
+    Concat,
+    Contraction,
+    Convolution,
+    Operation,
+    Pad,
+    Pads,
+    Reshape,
+    Transpose,
+    Value,
+)
 from tropc.ir.view import Storage, View
 from tropc.passes.staging import interior, padded_shape
 
@@ -83,6 +94,9 @@ class Placement:
 
     def __setitem__(self, value: Value, view: View) -> None:
         self._views[value] = view
+
+    def extras(self, operation: Contraction) -> list[View]:
+        return [self[value].broadcast(operation.output.shape) for value in operation.extras]
 
     def home(self, value: Value) -> View | None:
         return self._homes.get(value)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -83,12 +82,11 @@ def _cycles(parts: Sequence[Part], unit: VectorUnit) -> float:
     return sum(_assignment_cycles(part, unit) for part in parts if isinstance(part, Assignment))
 
 
-@dataclass
-class Stager:
-    """Collects copies. Those from constants land in constant buffers, and are folded away later."""
+class Emitter:
+    """Collects kernels. Copies from constants land in constant buffers, and are folded away later."""
 
-    unit: VectorUnit
-    kernels: list[Kernel] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []
 
     @staticmethod
     def storage_for(source: View) -> Storage:
@@ -98,9 +96,8 @@ class Stager:
         if parts:
             self.kernels.append(Kernel(parts))
 
-    def cycles(self) -> float:
-        run_time = (k for k in self.kernels if k.parts[0].views[0].buffer.storage is not Storage.CONSTANT)
-        return sum(_CALL_CYCLES + _cycles(kernel.parts, self.unit) for kernel in run_time)
+    def flooding_pays(self, flood: Assignment, border: Sequence[Assignment]) -> bool:
+        return False
 
     def dense(self, source: View, order: Sequence[int] | None = None) -> View:
         target = View.allocate(source.shape, self.storage_for(source), order, source.buffer.dtype)
@@ -115,14 +112,29 @@ class Stager:
         )
         if source == interior(frame, pads):
             self.emit(*border)
-        elif mode == "constant" and _cycles([flood], self.unit) < _cycles(border, self.unit):
-            # Beside short rows, filling everything is quicker than filling the strips.
+        elif mode == "constant" and self.flooding_pays(flood, border):
             self.emit(flood)
             self.emit(copy(interior(frame, pads), source))
         else:
             self.emit(copy(interior(frame, pads), source))
             self.emit(*border)
         return frame
+
+
+class Stager(Emitter):
+    """An emitter that knows what copies cost on a CPU."""
+
+    def __init__(self, unit: VectorUnit) -> None:
+        super().__init__()
+        self.unit = unit
+
+    def cycles(self) -> float:
+        run_time = (k for k in self.kernels if k.parts[0].views[0].buffer.storage is not Storage.CONSTANT)
+        return sum(_CALL_CYCLES + _cycles(kernel.parts, self.unit) for kernel in run_time)
+
+    def flooding_pays(self, flood: Assignment, border: Sequence[Assignment]) -> bool:
+        """Beside short rows, filling everything is quicker than filling the strips."""
+        return _cycles([flood], self.unit) < _cycles(border, self.unit)
 
     def is_vector_ready(self, view: View, axis: int) -> bool:
         """Whether whole vectors can be loaded along `axis`, the last of which may overhang."""

@@ -40,6 +40,8 @@ class Launch:
     threads: int
     buffers: tuple[Buffer, ...]
     batches: range
+    multiplies: bool = False
+    schedule: str | None = None
 
 
 @dataclass(frozen=True)

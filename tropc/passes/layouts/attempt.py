@@ -58,9 +58,6 @@ class Attempt:
             self.result = target
         return target
 
-    def extras(self) -> list[View]:
-        return [self.placement[value].broadcast(self.op.output.shape) for value in self.op.extras]
-
     def _vector_ready(self, nest: Nest, repack: Sequence[View]) -> Nest:
         axis = nest.vector_axis
         operands = [

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from tropc.ir.operations import Convolution, MatMul
 from tropc.ir.program import Nest
+from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.layouts.windows import GROUP_AXIS, OUTPUT_AXIS, convolution_nest, padded_input, window_view
+from tropc.passes.placement import Placement
 
 _CACHED_BYTES = 512 << 10
 _UNPREFETCHED_CYCLES = 0.8  # per element
@@ -17,7 +19,7 @@ def channels_last(op: Convolution) -> list[int]:
 
 def channel_tiled_layout(op: Convolution, attempt: Attempt) -> Layout:
     padded = padded_input(op, attempt)
-    nest = convolution_nest(op, attempt, window_view(op, padded), attempt.target(channels_last(op)))
+    nest = convolution_nest(op, attempt.placement, window_view(op, padded), attempt.target(channels_last(op)))
     layout = attempt.finish("channel-tiled", nest, OUTPUT_AXIS, panels=True)
     if padded.buffer.nbytes < _CACHED_BYTES or padded.is_contiguous_along(1):
         return layout
@@ -29,20 +31,25 @@ def depthwise_layout(op: Convolution, attempt: Attempt) -> Layout:
     padded = padded_input(op, attempt, channels_last(op))
     if not attempt.before.is_vector_ready(padded, 1):
         padded = attempt.before.dense(padded, channels_last(op))
-    nest = convolution_nest(op, attempt, window_view(op, padded), attempt.target(channels_last(op)))
+    nest = convolution_nest(op, attempt.placement, window_view(op, padded), attempt.target(channels_last(op)))
     return attempt.finish("depthwise", nest, GROUP_AXIS)
 
 
-def product_layout(op: MatMul, attempt: Attempt, axis: int) -> Layout:
+def product_nest(op: MatMul, placement: Placement, target: View) -> Nest:
+    """Axes: those of the output, then the reduced one."""
     shape, rank, depth = op.output.shape, len(op.output.shape), op.channels
-    x, w = attempt.placement[op.x], attempt.placement[op.w]
+    x, w = placement[op.x], placement[op.w]
     x = x.repeat(x.rank - 1, 1).broadcast((*shape, depth))
     w = (
         w.permute([*range(w.rank - 2), w.rank - 1, w.rank - 2])
         .repeat(w.rank - 2, 1)
         .broadcast((*shape, depth))
     )
-    target = attempt.target([*(a for a in range(rank) if a != axis), axis])
-    target, *extras = (view.repeat(rank, depth) for view in (target, *attempt.extras()))
-    nest = Nest(op.arithmetic, rank, 1, target, x, w, epilogue=op.epilogue, extras=tuple(extras))
+    target, *extras = (view.repeat(rank, depth) for view in (target, *placement.extras(op)))
+    return Nest(op.arithmetic, rank, 1, target, x, w, epilogue=op.epilogue, extras=tuple(extras))
+
+
+def product_layout(op: MatMul, attempt: Attempt, axis: int) -> Layout:
+    rank = len(op.output.shape)
+    nest = product_nest(op, attempt.placement, attempt.target([*(a for a in range(rank) if a != axis), axis]))
     return attempt.finish("channel-tiled" if axis == rank - 1 else "row-tiled", nest, axis, panels=True)

@@ -93,7 +93,7 @@ def spatial_layout(
     ):
         attempt.after.kernels.clear()
         target = attempt.divert(_pitched_like(windows, shape, flattened))
-    nest: Nest | None = convolution_nest(op, attempt, windows, target)
+    nest: Nest | None = convolution_nest(op, attempt.placement, windows, target)
     nest = _flatten_positions(nest, flattened) if nest and flattened > 1 else nest
     if nest is None or not attempt.before.is_vector_ready(nest.x, nest.vector_axis):
         return None

@@ -8,7 +8,7 @@ from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution
 from tropc.ir.program import Nest, Special
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Attempt
-from tropc.passes.placement import allocate_activation, border_of
+from tropc.passes.placement import Placement, allocate_activation, border_of
 from tropc.passes.staging import padded_shape
 
 GROUP_AXIS, OUTPUT_AXIS, POSITIONS_AXIS = 1, 2, 3
@@ -49,7 +49,7 @@ def window_view(op: Convolution, padded: View) -> View:
     )
 
 
-def convolution_nest(op: Convolution, attempt: Attempt, windows: View, target: View) -> Nest:
+def convolution_nest(op: Convolution, placement: Placement, windows: View, target: View) -> Nest:
     """Axes: batch, group, output channel, *positions, input channel, *taps. Windows may have split taps."""
     positions = op.output.shape[2:]
     parallel, outputs = POSITIONS_AXIS + len(positions), op.output.shape[1] // op.groups
@@ -80,9 +80,9 @@ def convolution_nest(op: Convolution, attempt: Attempt, windows: View, target: V
         channel_axes=1,
         target=like_output(target),
         x=like_input(windows),
-        w=like_weight(attempt.placement[op.w], taps),
-        scale=like_weight(attempt.placement[op.scale], [1] * len(taps)) if op.scale else None,
+        w=like_weight(placement[op.w], taps),
+        scale=like_weight(placement[op.scale], [1] * len(taps)) if op.scale else None,
         inside=inside,
         epilogue=op.epilogue,
-        extras=tuple(map(like_output, attempt.extras())),
+        extras=tuple(map(like_output, placement.extras(op))),
     )

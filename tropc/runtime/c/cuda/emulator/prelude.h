@@ -72,6 +72,15 @@ TROPC_INTRINSIC float __fdiv_rn(float a, float b) { return a / b; }
 TROPC_INTRINSIC float tropc_maximum(float a, float b) { return __builtin_elementwise_maximum(a, b); }
 TROPC_INTRINSIC float tropc_minimum(float a, float b) { return __builtin_elementwise_minimum(a, b); }
 TROPC_INTRINSIC void tropc_fetch4(void *to, const void *from) { tropc_start_fetch(to, from, 4); }
+TROPC_INTRINSIC void tropc_fetch8(void *to, const void *from) { tropc_start_fetch(to, from, 8); }
 TROPC_INTRINSIC void tropc_fetch16(void *to, const void *from) { tropc_start_fetch(to, from, 16); }
 TROPC_INTRINSIC uint tropc_fence32(uint a) { return a; }
 TROPC_INTRINSIC uint64_t tropc_fence64(uint64_t a) { return a; }
+
+TROPC_INTRINSIC int tropc_pair(short low, short high) { return (ushort)low | (uint)(ushort)high << 16; }
+TROPC_INTRINSIC int tropc_pair_add(int a, int b) { return tropc_pair(a + b, (a >> 16) + (b >> 16)); }
+TROPC_INTRINSIC int tropc_pair_max(int a, int b) { return tropc_pair(max((short)a, (short)b), max(a >> 16, b >> 16)); }
+TROPC_INTRINSIC int tropc_pair_min(int a, int b) { return tropc_pair(min((short)a, (short)b), min(a >> 16, b >> 16)); }
+TROPC_INTRINSIC int tropc_pair_add_max(int a, int b, int c) { return tropc_pair_max(tropc_pair_add(a, b), c); }
+TROPC_INTRINSIC int tropc_pair_add_min(int a, int b, int c) { return tropc_pair_min(tropc_pair_add(a, b), c); }
+TROPC_INTRINSIC int tropc_pair_sum(int a, int total) { return total + (a >> 16) + (short)a; }

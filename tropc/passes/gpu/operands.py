@@ -1,0 +1,99 @@
+"""Turn parts into folds, and put their operands into the form that a GPU reads fastest."""
+
+from dataclasses import replace
+
+from tropc.ir.expression import Operand, call
+from tropc.ir.fold import INT16, INT32, Fold
+from tropc.ir.program import Assignment, Part, Reduction
+from tropc.ir.view import Storage, View
+from tropc.passes.staging import Emitter
+
+_X, _W = Operand(0), Operand(1)
+_AS_WORD = call(
+    "add", call("to_int32", call("to_uint16", _X)), call("multiply", call("to_int32", _W), 1 << 16)
+)
+
+
+def as_fold(part: Part) -> Fold:
+    match part:
+        case Assignment(target, expression, sources, offsets):
+            assert target, "a GPU does not scan"
+            fold = Fold(
+                parallel_axes=target.rank, target=target, term=expression, sources=sources, offsets=offsets
+            )
+        case Reduction(reducer, kept_axes, target, expression, sources, epilogue, extras):
+            fold = Fold(
+                parallel_axes=kept_axes,
+                target=target,
+                term=expression,
+                sources=sources,
+                window=reducer,
+                channel=reducer,
+                epilogue=epilogue,
+                extras=extras,
+            )
+        case _:
+            assert isinstance(part, Fold)
+            fold = part
+    return fold.simplified()
+
+
+def _can_repack(fold: Fold, view: View) -> bool:
+    """Whether it is a constant that a dense copy would neither enlarge nor rob of its padding."""
+    is_padded = bool(fold.coordinates) and view is fold.sources[0]
+    return (
+        view.buffer.storage is Storage.CONSTANT and view.distinct().size <= view.buffer.size and not is_padded
+    )
+
+
+def _with_packed_constants(fold: Fold, emitter: Emitter) -> Fold:
+    """Store a constant with its own outputs side by side, so that one load serves several results."""
+
+    def packed(view: View, other: View) -> View:
+        own = [axis for axis in fold.parallel if view.varies(axis) and not other.varies(axis)][-1:]
+        if not own or not _can_repack(fold, view):
+            return view
+        order = [*(axis for axis in range(view.rank) if axis not in own), *own]
+        return emitter.dense(view.distinct(), order).broadcast(view.shape)
+
+    x, w = fold.sources
+    return replace(fold, sources=(packed(x, w), packed(w, x)), scale=fold.scale and packed(fold.scale, x))
+
+
+def _pairing_axis(fold: Fold) -> int | None:
+    is_tropical = fold.term in (call("add", _X, _W), call("add", _W, _X)) and fold.window in ("min", "max")
+    if not is_tropical or fold.term_type != INT16:
+        return None
+    axes = fold.channels if fold.has_two_stages else fold.taps
+    unpadded = (axis for axis in axes if not any(view.strides[axis] for view in fold.coordinates))
+    return next((axis for axis in unpadded if fold.shape[axis] % 2 == 0), None)
+
+
+def _in_pairs(fold: Fold, axis: int, emitter: Emitter) -> Fold:
+    """Two neighbours along a reduced axis share a word. A constant's words are made now."""
+    partners = [view.strides[axis] for view in fold.sources]
+    fold = fold.with_views([view.narrow(axis, 0, fold.shape[axis] // 2, 2) for view in fold.views])
+
+    def words(view: View, partner: int) -> View:
+        if not _can_repack(fold, view):
+            return view
+        low = view.distinct()
+        target = View.allocate(low.shape, Storage.CONSTANT, low.order, INT32)
+        emitter.emit(Assignment(target, _AS_WORD, (low, replace(low, offset=low.offset + partner))))
+        return target.broadcast(view.shape)
+
+    return replace(fold, sources=tuple(map(words, fold.sources, partners)), partners=tuple(partners))
+
+
+class GpuEmitter(Emitter):
+    def emit(self, *parts: Part) -> None:
+        super().emit(
+            *(part if isinstance(part, Assignment) else self._prepared(as_fold(part)) for part in parts)
+        )
+
+    def _prepared(self, fold: Fold) -> Fold:
+        if len(fold.sources) != 2:
+            return fold
+        fold = _with_packed_constants(fold, self)
+        axis = _pairing_axis(fold)
+        return fold if axis is None else _in_pairs(fold, axis, self)

@@ -1,0 +1,86 @@
+"""Give each kernel of a program its plans: one for each range of batch sizes that wants its own."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from tropc.errors import TropcError
+from tropc.ir.fold import Fold
+from tropc.ir.machine import Gpu
+from tropc.ir.program import Kernel, Program, kernels_of
+from tropc.ir.view import Buffer, Storage, View
+from tropc.passes.gpu.candidates import candidates
+from tropc.passes.gpu.cost import cycles
+from tropc.passes.gpu.operands import as_fold
+from tropc.passes.gpu.plans import Plan, Streamed
+from tropc.passes.gpu.tiles import Tile
+
+# Kernels index with 32 bits.
+_MOST_ELEMENTS = 2**30
+# The least batch of each range, and the one that it is tuned for.
+_BATCHES = ((1, 1), (4, 8), (24, 64))
+# A range gets its own kernel if that saves this share of the time, launch included.
+_WORTH_A_KERNEL, _LAUNCH_CYCLES = 0.08, 3000
+_THREADS_PER_MULTIPROCESSOR = 1024
+_FILL_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One launch, for some batches. Several plans are fills, which run side by side."""
+
+    plans: tuple[Plan, ...]
+    batches: range
+
+
+def launched_together(kernel: Kernel) -> list[tuple[Fold, ...]]:
+    """Fills are independent. Any other part may read what an earlier one wrote."""
+    folds = tuple(as_fold(part) for part in kernel.parts if part.views[0].size)
+    if folds and not any(fold.sources for fold in folds):
+        return [folds]
+    return [(fold,) for fold in folds]
+
+
+def most_samples(program: Program) -> int:
+    sizes = [1]
+    for kernel in kernels_of(program.steps):
+        for fold in map(as_fold, kernel.parts):
+            if fold.depth > _MOST_ELEMENTS:
+                raise TropcError(
+                    f"a reduction has {fold.depth:,} terms, and target cuda takes {_MOST_ELEMENTS:,}"
+                )
+        sizes += [buffer.size for buffer in kernel.buffers if buffer.storage is not Storage.CONSTANT]
+    return _MOST_ELEMENTS // max(sizes)
+
+
+def with_batch(fold: Fold, batch: int, per_sample: Collection[Buffer]) -> Fold:
+    def batched(view: View) -> View:
+        return view.with_axes(0, 0, [batch], [view.buffer.size * (view.buffer in per_sample)])
+
+    return replace(fold.with_views(list(map(batched, fold.views))), parallel_axes=fold.parallel_axes + 1)
+
+
+def plans_for(fold: Fold, least_batch: int, gpu: Gpu) -> Iterator[Plan]:
+    plans = candidates(fold, gpu.multiprocessors * _THREADS_PER_MULTIPROCESSOR)
+    return (plan for plan in plans if plan.tile.extents[0] <= least_batch)
+
+
+def best_plan(fold: Fold, least_batch: int, gpu: Gpu) -> Plan:
+    return min(plans_for(fold, least_batch, gpu), key=lambda plan: cycles(plan, gpu))
+
+
+def variants(folds: tuple[Fold, ...], per_sample: Collection[Buffer], most: int, gpu: Gpu) -> list[Variant]:
+    if len(folds) > 1:
+        batched = (with_batch(fold, 1, per_sample) for fold in folds)
+        plans = (Streamed(Tile(fold, (1,) * len(fold.shape)), _FILL_THREADS) for fold in batched)
+        return [Variant(tuple(plans), range(1, most + 1))]
+    chosen: dict[int, Plan] = {}
+    for least, typical in _BATCHES:
+        if least <= most:
+            fold = with_batch(folds[0], min(typical, most), per_sample)
+            plan = best_plan(fold, least, gpu)
+            earlier = [replace(each, tile=Tile(fold, each.tile.extents)) for each in chosen.values()][-1:]
+            new, *old = (cycles(each, gpu) + _LAUNCH_CYCLES for each in (plan, *earlier))
+            if not old or new < old[0] * (1 - _WORTH_A_KERNEL):
+                chosen[least] = plan
+    stops = [*list(chosen)[1:], most + 1]
+    return [Variant((chosen[least],), range(least, stop)) for least, stop in zip(chosen, stops, strict=True)]
