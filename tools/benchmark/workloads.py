@@ -1,14 +1,18 @@
-"""What the benchmark runs: sequences of layers with seeded weights and inputs."""
+"""What the benchmark runs: sequences of layers with seeded weights and inputs.
+
+ONNX is imported only where a model is made, because the GPU check runs these workloads without it.
+"""
 
 import math
 import random
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from tropc.frontend.operators import DOMAIN
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
 
 Shape = tuple[int, ...]
 Window = Literal["min", "max"]
@@ -23,6 +27,14 @@ KINDS: tuple[tuple[Window, Channel], ...] = (
     ("max", "min"),
 )
 IRREGULAR_PAIRS = range(10_000_000, 300_000_001)
+
+
+def _node(op: str, inputs: list[str], result: str, **attributes: Any) -> "NodeProto":
+    from onnx import helper
+
+    from tropc.frontend.operators import DOMAIN
+
+    return helper.make_node(op, inputs, [result], domain=DOMAIN if "Tropical" in op else None, **attributes)
 
 
 @dataclass(frozen=True)
@@ -67,13 +79,12 @@ class TropicalConv:
             for tap in np.ndindex(self.kernel)
         ]
 
-    def nodes(self, source: str, weight: str, result: str, *, tropical: bool) -> list[NodeProto]:
+    def nodes(self, source: str, weight: str, result: str, *, tropical: bool) -> "list[NodeProto]":
         rank = len(self.kernel)
-        node = helper.make_node(
+        node = _node(
             "TropicalConv" if tropical else "Conv",
             [source, weight],
-            [result],
-            domain=DOMAIN if tropical else None,
+            result,
             window=self.window if tropical else None,
             channel=self.channel if tropical else None,
             strides=[self.stride] * rank,
@@ -101,10 +112,10 @@ class MaxPlusProduct:
     def pairs_per_output(self, input_shape: Shape) -> int:
         return input_shape[1]
 
-    def nodes(self, source: str, weight: str, result: str, *, tropical: bool) -> list[NodeProto]:
+    def nodes(self, source: str, weight: str, result: str, *, tropical: bool) -> "list[NodeProto]":
         if not tropical:
-            return [helper.make_node("MatMul", [source, weight], [result])]
-        return [helper.make_node("TropicalMatMul", [source, weight], [result], domain=DOMAIN, reduce="max")]
+            return [_node("MatMul", [source, weight], result)]
+        return [_node("TropicalMatMul", [source, weight], result, reduce="max")]
 
 
 @dataclass(frozen=True)
@@ -122,12 +133,9 @@ class Dense:
     def pairs_per_output(self, input_shape: Shape) -> int:
         return math.prod(input_shape[1:])
 
-    def nodes(self, source: str, weight: str, result: str, *, tropical: bool) -> list[NodeProto]:
+    def nodes(self, source: str, weight: str, result: str, *, tropical: bool) -> "list[NodeProto]":
         flat = f"{source}_flat"
-        return [
-            helper.make_node("Flatten", [source], [flat]),
-            helper.make_node("Gemm", [flat, weight], [result], transB=1),
-        ]
+        return [_node("Flatten", [source], flat), _node("Gemm", [flat, weight], result, transB=1)]
 
 
 Layer = TropicalConv | MaxPlusProduct | Dense
@@ -188,11 +196,11 @@ class Workload:
         operands = (step.weight for step in self.steps() if step.weight_is_input)
         return (self._draw(self.input_shape, stream=0), *operands)
 
-    def onnx(self) -> ModelProto:
+    def onnx(self) -> "ModelProto":
         """The network with bare `ai.tropc` nodes."""
         return self._model(tropical=True)
 
-    def ordinary_onnx(self) -> ModelProto:
+    def ordinary_onnx(self) -> "ModelProto":
         """The Conv and MatMul network of the same shape."""
         return self._model(tropical=False)
 
@@ -202,29 +210,31 @@ class Workload:
         values[generator.random(shape) < self.infinite_share] = -np.inf
         return values
 
-    def _model(self, *, tropical: bool) -> ModelProto:
-        inputs = [_value_info("x", self.input_shape)]
+    def _model(self, *, tropical: bool) -> "ModelProto":
+        from onnx import TensorProto, helper, numpy_helper
+
+        from tropc.frontend.operators import DOMAIN
+
+        value_info = partial(helper.make_tensor_value_info, elem_type=TensorProto.FLOAT)
+        inputs = [value_info("x", shape=self.input_shape)]
         nodes, initializers = [], []
         source = "x"
         for number, step in enumerate(self.steps(), start=1):
             weight = f"w{number}"
             result = "y" if number == len(self.layers) else f"h{number}"
             if step.weight_is_input:
-                inputs.append(_value_info(weight, step.weight.shape))
+                inputs.append(value_info(weight, shape=step.weight.shape))
             else:
                 initializers.append(numpy_helper.from_array(step.weight, weight))
             nodes += step.layer.nodes(source, weight, result, tropical=tropical)
             source = result
-        graph = helper.make_graph(nodes, self.name, inputs, [_value_info("y", self.shapes[-1])], initializers)
+        outputs = [value_info("y", shape=self.shapes[-1])]
+        graph = helper.make_graph(nodes, self.name, inputs, outputs, initializers)
         opsets = [helper.make_opsetid("", 20)]
         if tropical:
             opsets.append(helper.make_opsetid(DOMAIN, 1))
         # IR version 10 is the first with function overloads, which the portable file needs.
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
-
-
-def _value_info(name: str, shape: Shape) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
 MM = Workload("MM", (512, 512), (MaxPlusProduct(512),))

@@ -1,0 +1,1 @@
+"""Check the CUDA target on a real GPU: `build` on any machine, then `run` where the GPU is."""
