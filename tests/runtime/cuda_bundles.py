@@ -1,7 +1,11 @@
 """CUDA bundles made from kernels that are written out in the tests."""
 
 import ctypes
+import os
+import re
+import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +17,9 @@ from tropc.ir.program import Layer, Program
 from tropc.ir.view import Buffer, Storage
 from tropc.passes.pack_constants import Constants
 from tropc.passes.plan_memory import Arena
-from tropc.runtime.manifest import Manifest, Tensor, digest, write_manifest
+from tropc.runtime.cuda.emulator import write_stand_in
+from tropc.runtime.manifest import Manifest, Tensor, digest, read_manifest, write_manifest
+from tropc.runtime.toolchain import C_SOURCES
 
 ANY_BATCH = range(1, 2**31)
 WIDTH = 6  # a sample of 24 bytes, so that every other one is misaligned
@@ -64,6 +70,22 @@ def write_bundle(
     return folder
 
 
+def with_source(bundle, folder, old, new):
+    """A copy whose kernels, as the emulator sees them, are edited."""
+    source, manifest = (bundle / "kernels.cu").read_text(), read_manifest(bundle)
+    assert source.count(old) == 1
+    edited = source.replace(old, new).encode()
+    (shutil.copytree(bundle, folder) / "kernels.cu").write_bytes(edited)
+    write_manifest(replace(manifest, files=manifest.files | {"kernels.cu": digest(edited)}), folder)
+    return folder
+
+
+def with_stand_in(bundle, folder):
+    """An environment in which a program finds a driver that runs this bundle."""
+    write_stand_in(bundle, folder)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder)}
+
+
 def port(name, width, dtype="float32", batched=True):
     return Buffer(width, Storage.CALLER, np.dtype(dtype)), Tensor(name, [1, width], dtype, batched)
 
@@ -88,8 +110,8 @@ def _pairwise(name, parameters, statements):
     return kernel(name, parameters, start + statements, 4)
 
 
-def chain(folder, **options):
-    """Computes `chain_result`: three layers, two of which share a kernel, with 4 samples to a pass."""
+def chain(folder, most_samples=4, **options):
+    """Computes `chain_result`: three layers, two of which share a kernel."""
     x, y, w = port("x", WIDTH), port("y", WIDTH), Buffer(WIDTH, Storage.CONSTANT, data=WEIGHTS)
     first, second = Buffer(WIDTH, Storage.ARENA), Buffer(WIDTH, Storage.ARENA)
     # As generated kernels may, these count on the alignment of every pointer.
@@ -113,7 +135,12 @@ def chain(folder, **options):
         Launch("many", 2, grid, 4, (second, y[0]), range(3, 2**63)),
     )
     return write_bundle(
-        folder, Module(source, launches, 4), [x, y], weights=w, temporaries=(first, second), **options
+        folder,
+        Module(source, launches, most_samples),
+        [x, y],
+        weights=w,
+        temporaries=(first, second),
+        **options,
     )
 
 
@@ -141,6 +168,17 @@ def driver_calls(machine):
     machine.log, calls = b"", []
     yield calls
     calls += machine.log.decode().split()
+
+
+@contextmanager
+def uncounted(machine):
+    calls, failing, machine.failing_call = machine.calls, machine.failing_call, 0
+    yield
+    machine.calls, machine.failing_call = calls, failing
+
+
+def driver_functions():
+    return set(re.findall(r"F\((cu\w+)", (C_SOURCES / "cuda/driver-api.h").read_text()))
 
 
 def new_stream(gpu):

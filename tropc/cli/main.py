@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tropc.cli import output
+from tropc.cli import output, profile_output
 from tropc.errors import CheckFailedError, TropcError
 from tropc.version import __version__
 
@@ -27,6 +27,7 @@ Shape = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="local or emulator. By default, local if the bundle runs here.")
 ]
+Threads = Annotated[int, typer.Option(help="CPU threads that share the samples of a batch.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -107,7 +108,7 @@ def run(
         Path | None, typer.Option("--output", "-o", help="Save an .npz keyed by output name.", readable=False)
     ] = None,
     device: Device = None,
-    threads: Annotated[int, typer.Option(help="Threads that share the samples of a batch.")] = 1,
+    threads: Threads = 1,
     json: Json = False,
 ) -> None:
     """Run a bundle on arrays from a file."""
@@ -153,6 +154,28 @@ def audit(bundle: Bundle, json: Json = False) -> None:
     report = audit_bundle(bundle)
     output.show(report, output.audited, json=json)
     raise typer.Exit(0 if report["passed"] else CHECK_FAILED)
+
+
+@app.command()
+def profile(
+    bundles: Annotated[
+        list[Path],
+        typer.Argument(metavar="BUNDLE...", help="Folders that `tropc compile` wrote.", readable=False),
+    ],
+    device: Device = None,
+    batch: Annotated[int, typer.Option(help="Samples in each call.")] = 1,
+    threads: Threads = 1,
+    json: Json = False,
+) -> None:
+    """Measure the time of bundles on this machine. On a GPU, also that of each kernel, and the energy."""
+    from tropc.runtime import load, profiling
+
+    networks = [load(bundle, threads, device) for bundle in bundles]
+    profiles = [
+        {"bundle": str(bundle), **asdict(profiling.profile(network, batch))}
+        for bundle, network in zip(bundles, networks, strict=True)
+    ]
+    output.show({"bundles": profiles}, profile_output.profiled, json=json)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from contextlib import suppress
 from ctypes import c_int32, c_size_t, c_uint8, c_void_p
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -93,7 +94,11 @@ def borrow(array: Any, stream: int, label: str) -> Borrowed:
 
 
 def _free(gpu: Gpu, address: int) -> None:
-    gpu.call("cuMemFree_v2", c_void_p(address))
+    """Work on the memory may still be queued. An error here is one that a call has reported, or will."""
+    with suppress(TropcError):
+        gpu.call("cuCtxSynchronize")
+    with suppress(TropcError):
+        gpu.call("cuMemFree_v2", c_void_p(address))
 
 
 class GpuArray:

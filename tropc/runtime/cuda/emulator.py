@@ -19,12 +19,12 @@ from tropc.runtime.cuda.device import CudaDevice
 from tropc.runtime.cuda.driver import LIBRARY, Driver
 from tropc.runtime.cuda.images import KERNELS_FILE, LAUNCHER_FILE, capability, image_symbol, weights_symbol
 from tropc.runtime.local import Library
-from tropc.runtime.manifest import Manifest, read_intact_file
+from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
 from tropc.runtime.status import Status
 from tropc.runtime.toolchain import C_SOURCES, compile_c, stub_library, zig
 
 _SOURCES = C_SOURCES / "cuda/emulator"
-_TRIPLE = f"{platform.machine()}-linux-gnu"
+_MACHINE = platform.machine()
 _KERNEL_FLAGS = [
     *("-x", "c++", "-std=c++17", "-nostdinc", "-fno-exceptions", "-fPIC", "-fvisibility=hidden", "-w"),
     # Accesses must keep the sizes that they have in the source.
@@ -100,11 +100,11 @@ def _for_this_cpu(source: str) -> str:
 
 
 @cache
-def _common_files() -> dict[str, bytes]:
+def _common_files(machine: str) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory(prefix="tropc-") as work:
         folder = Path(work)
-        compile_c(folder, str(_SOURCES / "driver.c"), "driver.o", _TRIPLE, freestanding=False)
-        libm = stub_library(folder, platform.machine(), "libm.so.6", ["expf"])
+        compile_c(folder, str(_SOURCES / "driver.c"), "driver.o", f"{machine}-linux-gnu", freestanding=False)
+        libm = stub_library(folder, machine, "libm.so.6", ["expf"])
         return {name: (folder / name).read_bytes() for name in ("driver.o", libm)}
 
 
@@ -115,15 +115,15 @@ def _link_with_driver(
     source = _for_this_cpu(read_intact_file(bundle, manifest, KERNELS_FILE).decode())
     (folder / "kernels.cc").write_text(f'{source}extern "C" const int tropc_capability = {emulated};\n')
     zig(
-        *("clang", "-target", _TRIPLE, *_KERNEL_FLAGS, f"-D__CUDA_ARCH__={emulated}0"),
+        *("clang", "-target", f"{_MACHINE}-linux-gnu", *_KERNEL_FLAGS, f"-D__CUDA_ARCH__={emulated}0"),
         *("-include", str(_SOURCES / "prelude.h"), "-c", "kernels.cc", "-o", "kernels.o"),
         folder=folder,
     )
-    for name, content in _common_files().items():
+    for name, content in _common_files(_MACHINE).items():
         (folder / name).write_bytes(content)
     zig(
         *("ld.lld", "-shared", "-Bsymbolic", "-z", "noexecstack", "--wrap=dlopen", "--wrap=dlsym"),
-        *("kernels.o", *_common_files(), "--whole-archive", *inputs, "-o", "emulated.so"),
+        *("kernels.o", *_common_files(_MACHINE), "--whole-archive", *inputs, "-o", "emulated.so"),
         folder=folder,
     )
     return (folder / "emulated.so").read_bytes()
@@ -136,7 +136,7 @@ def _launcher(folder: Path, bundle: str | PathLike[str], manifest: Manifest) -> 
         (folder / name).write_bytes(read_intact_file(bundle, manifest, name))
         return f"./{name}"
 
-    if manifest.architecture == platform.machine():
+    if manifest.architecture == _MACHINE:
         return copy(manifest.archive)
     library = read_intact_file(bundle, manifest, manifest.library)
     elf = ELFFile(io.BytesIO(library))
@@ -149,19 +149,19 @@ def _launcher(folder: Path, bundle: str | PathLike[str], manifest: Manifest) -> 
             start = next(elf.address_offsets(symbol["st_value"]))
             (folder / f"{symbol.name}.bin").write_bytes(library[start : start + symbol["st_size"]])
     copy(f"{manifest.name}.h")
-    compile_c(folder, copy(LAUNCHER_FILE), "launcher.o", _TRIPLE)
+    compile_c(folder, copy(LAUNCHER_FILE), "launcher.o", f"{_MACHINE}-linux-gnu")
     return "launcher.o"
 
 
-def write_stand_in(bundle: str | PathLike[str], manifest: Manifest, folder: Path) -> None:
+def write_stand_in(bundle: str | PathLike[str], folder: str | PathLike[str]) -> None:
     """Put a libcuda.so.1 in `folder` that runs this bundle's kernels, for a program's LD_LIBRARY_PATH."""
     with tempfile.TemporaryDirectory(prefix="tropc-") as work:
-        (folder / LIBRARY).write_bytes(_link_with_driver(Path(work), bundle, manifest, []))
+        Path(folder, LIBRARY).write_bytes(_link_with_driver(Path(work), bundle, read_manifest(bundle), []))
 
 
 def emulated_library(bundle: str | PathLike[str], manifest: Manifest) -> Library:
     """The bundle's functions and the driver's, on a machine of their own."""
-    if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+    if platform.system() != "Linux" or _MACHINE not in ("x86_64", "aarch64"):
         raise TropcError("the emulator for CUDA bundles needs x86-64 or ARM64 Linux")
     with tempfile.TemporaryDirectory(prefix="tropc-") as work:
         launcher = _launcher(Path(work), bundle, manifest)

@@ -21,7 +21,7 @@ static bool suits(const image *candidate, int capability) {
 }
 
 /* The images are listed best first. The driver has the last word on each. */
-static bool load_image(state *s, int capability) {
+static bool load_best_code(state *s, int capability) {
   for (const image *candidate = images; candidate < images + IMAGE_COUNT; candidate++) {
     if (!suits(candidate, capability)) continue;
     forget_error(s);
@@ -69,7 +69,7 @@ static bool grow_workspace(state *s, size_t batch) {
 }
 
 static bool load_model(state *s, int capability) {
-  if (!load_image(s, capability)) return false;
+  if (!load_best_code(s, capability)) return false;
   for (int i = 0; i < KERNEL_COUNT; i++)
     if (!CALL(cuModuleGetFunction, &s->functions[i], s->module, kernel_names[i])) return false;
   return CALL(cuStreamCreate, &s->own_stream, CU_STREAM_NON_BLOCKING) &&

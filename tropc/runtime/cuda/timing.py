@@ -1,0 +1,76 @@
+"""Time a CUDA bundle by the GPU's own clock: as a whole, by kernel, and by layer."""
+
+import ctypes
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from tropc.runtime.cuda.device import LaunchTime
+from tropc.runtime.cuda.driver import Gpu
+from tropc.runtime.cuda.network import CudaNetwork
+from tropc.runtime.timing import Timing, repeated, summary
+
+_CLOSING = -1  # the operation of the launches that copy results to the outputs
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One launch. `layer` is its place in the manifest's layers, or None for a copy to an output."""
+
+    name: str
+    layer: int | None
+    seconds: float
+
+
+def time_on_gpu(gpu: Gpu, launch: Callable[[], None]) -> Timing:
+    """`launch` queues work on the default stream."""
+    with gpu.current() as driver, ExitStack() as cleanup:
+
+        def new_event() -> ctypes.c_void_p:
+            event = driver.new_handle("cuEventCreate", 0)
+            cleanup.callback(driver.call, "cuEventDestroy_v2", event)
+            return event
+
+        start, end, milliseconds = new_event(), new_event(), ctypes.c_float()
+
+        def measure() -> float:
+            driver.call("cuEventRecord", start, None)
+            launch()
+            driver.call("cuEventRecord", end, None)
+            driver.call("cuStreamSynchronize", None)
+            driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+            return milliseconds.value / 1e3
+
+        return summary(repeated(measure))
+
+
+def layers_of(
+    launches: Sequence[LaunchTime], layers: Sequence[dict[str, Any]], image: str
+) -> list[int | None]:
+    """Equal layers share kernels, so an operation goes to the first that is still waiting for its kernels."""
+    listed = [{name.removesuffix(f"_{image}") for name in layer["kernels"]} for layer in layers]
+    waiting = [set(kernels) for kernels in listed]
+    owners: list[int | None] = []
+    for operation, group in groupby(launches, lambda launch: launch.operation):
+        kernels, owner = [launch.kernel for launch in group], None
+        if operation != _CLOSING:
+            fitting = [number for number, own in enumerate(listed) if own.issuperset(kernels)]
+            owner = next((number for number in fitting if waiting[number] & {*kernels}), fitting[-1])
+            waiting[owner] -= {*kernels}
+        owners += [owner] * len(kernels)
+    return owners
+
+
+def time_kernels(network: CudaNetwork, batch: int, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
+    """The median of each launch, in order."""
+    arrays = [*inputs, *(np.empty(tensor.shape_at(batch), tensor.dtype) for tensor in network.outputs)]
+    runs, image = repeated(lambda: network.launcher.time_launches(batch, arrays)), network.launcher.image
+    return [
+        KernelTime(f"{times[0].kernel}_{image}", layer, statistics.median(each.seconds for each in times))
+        for layer, *times in zip(layers_of(runs[0], network.manifest.layers, image), *runs, strict=True)
+    ]

@@ -1,0 +1,48 @@
+"""Repeat a measurement, and sum up its times."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+Result = TypeVar("Result")
+
+_WARM_UP_SECONDS, _SECONDS = 0.2, 0.5
+_FEWEST_RUNS, _MOST_RUNS = 10, 100_000
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_seconds: float
+    p90_seconds: float
+    p99_seconds: float
+    runs: int
+
+
+def repeated(measure: Callable[[], Result]) -> list[Result]:
+    """The results after a warm-up, in which caches fill and clocks rise."""
+    warm_at = time.perf_counter() + _WARM_UP_SECONDS
+    measure()
+    while time.perf_counter() < warm_at:
+        measure()
+    results: list[Result] = []
+    end = time.perf_counter() + _SECONDS
+    while len(results) < _FEWEST_RUNS or (len(results) < _MOST_RUNS and time.perf_counter() < end):
+        results.append(measure())
+    return results
+
+
+def summary(seconds: list[float]) -> Timing:
+    median, p90, p99 = np.percentile(seconds, [50, 90, 99]).tolist()
+    return Timing(median, p90, p99, len(seconds))
+
+
+def time_calls(call: Callable[[], object]) -> Timing:
+    def measure() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return summary(repeated(measure))
