@@ -4,8 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tropc.backends.selection import NATIVE, native_target
-from tropc.backends.targets import TARGETS
+from tropc.backends.selection import NATIVE, cuda_target, native_target
+from tropc.backends.targets import CUDA, TARGETS
 from tropc.errors import TropcError
 from tropc.runtime import host
 from tropc.runtime.manifest import digest, read_file, read_manifest
@@ -43,7 +43,7 @@ def audit_bundle(folder: Path) -> dict[str, Any]:
     library = read_file(folder, manifest.library)
     try:
         # A CUDA bundle's host code computes grid sizes, never touches a value, and is not audited.
-        audit = audit_images(images_in(library)) if manifest.target == "cuda" else audit_library(library)
+        audit = audit_images(images_in(library)) if manifest.target == CUDA.name else audit_library(library)
     except TropcError as error:
         raise TropcError(
             f"cannot audit {folder / manifest.library}: {error}. Compile the model again."
@@ -80,7 +80,7 @@ def audit_bundle(folder: Path) -> dict[str, Any]:
 
 
 def list_targets() -> list[dict[str, Any]]:
-    return [
+    cpus = [
         {
             "name": target.name,
             "description": target.description,
@@ -93,3 +93,12 @@ def list_targets() -> list[dict[str, Any]]:
         }
         for target in filter(None, (native_target(), *TARGETS.values()))
     ]
+    gpu = {
+        "name": CUDA.name,
+        "description": CUDA.description,
+        "triple": cuda_target().host.triple,
+        "instruction_sets": list(CUDA.images),
+        "device": "local" if host.has_gpu() else "emulator",
+        "default": False,
+    }
+    return [*cpus, gpu]

@@ -136,7 +136,8 @@ def test_audit_exits_1_on_a_planted_multiply(tropc, bundle_copy):
 
 
 def test_targets(tropc):
-    assert [target["name"] for target in tropc("targets", "--json")["targets"]] == ["native", "x86", "arm"]
+    names = [target["name"] for target in tropc("targets", "--json")["targets"]]
+    assert names == ["native", "x86", "arm", "cuda"]
     assert "neon" in tropc("targets")
 
 

@@ -1,16 +1,21 @@
 """The audit of device code finds multiplies on data, and passes those that compute addresses."""
 
+import shutil
 from functools import cache
 
 import pytest
 
+from tests.models import parse
 from tropc.backends.cuda import nvrtc, sass
 from tropc.backends.cuda.audit import audit_images
 from tropc.backends.cuda.flow import audit_steps
 from tropc.backends.cuda.kernel_statistics import kernel_statistics
 from tropc.backends.cuda.ptx_steps import ptx_steps
 from tropc.backends.cuda.sass_steps import sass_steps
+from tropc.backends.targets import CUDA
+from tropc.cli import output
 from tropc.errors import TropcError
+from tropc.inspection import audit_bundle
 
 IMAGES = ["sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_100", "sm_121", "compute_75", "compute_90"]
 HELPERS = """
@@ -172,3 +177,20 @@ def test_statistics_find_the_hot_loop_and_spills(image):
     assert 0.85 < roomy.tropical_share < 1
     assert cramped.registers <= 40 and roomy.registers > 48
     assert cramped.stack_bytes and cramped.local_accesses and not roomy.spills
+
+
+def test_a_bundle_is_audited_as_its_library_is_now(build):
+    text = "m (float[N,40] x) => (float[N,40] y) {{ z = Neg (x)  y = {} (x, z) }}"
+    bundle, multiplying = (build(parse(text.format(op)), "cuda") for op in ("Max", "Mul"))
+    report = audit_bundle(bundle)
+    assert report["passed"] and report["multiplication_free"]
+    assert {kernel["name"] for kernel in report["kernels"]} == {f"net_kernel0_{each}" for each in CUDA.images}
+    assert "no kernel multiplies or divides data" in str(list(output.audited(report))[-1])
+    assert "only ordinary layers" in str(list(output.audited(audit_bundle(multiplying)))[-1])
+
+    shutil.copy(multiplying / "libnet.so", bundle)
+    report = audit_bundle(bundle)
+    assert not report["unchanged"] and len(report["failures"]) == len(CUDA.images)
+    shutil.copy(build(parse(text.format("Max")), "x86") / "libnet.so", bundle)
+    with pytest.raises(TropcError, match="holds no device code"):
+        audit_bundle(bundle)

@@ -23,7 +23,8 @@ def _audit_image(name: str, image: bytes) -> list[FunctionAudit]:
     else:
         listings = sass.parse(sass.disassemble(image))
         kernels = {symbol: sass_steps(listing) for symbol, listing in listings.items()}
-    return [audit_steps(f"{symbol}_{name}", steps) for symbol, steps in kernels.items()]
+    by_number = sorted(kernels, key=lambda symbol: (len(symbol), symbol))
+    return [audit_steps(f"{symbol}_{name}", kernels[symbol]) for symbol in by_number]
 
 
 def audit_images(images: dict[str, bytes]) -> Audit:
