@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint check-wheel benchmark
+.PHONY: demo test lint check-wheel benchmark gpu-check-build
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/digits.py
@@ -27,6 +27,10 @@ check-wheel:
 
 benchmark: $(VENV)/installed-peers
 	$(BIN)/python -m tools.benchmark
+
+# Then, on a machine with a GPU: python -m tools.gpu_check.run build/gpu-check
+gpu-check-build: $(VENV)/installed-dev
+	$(BIN)/python -m tools.gpu_check.build build/gpu-check
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -29,10 +29,9 @@ class Expected:
         want = self.values
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return f"{got.dtype}{list(got.shape)} in place of {want.dtype}{list(want.shape)}"
-        if want.dtype.kind == "f":
+        wrong = got.view(f"u{got.itemsize}") != want.view(f"u{got.itemsize}")  # a bool must be 0 or 1
+        if want.dtype.kind == "f" and wrong.any():
             wrong = ~np.isclose(got, want, self.rtol, self.atol, equal_nan=True)
-        else:
-            wrong = got.view(f"u{got.itemsize}") != want.view(f"u{got.itemsize}")  # a bool must be 0 or 1
         if not wrong.any():
             return None
         at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))

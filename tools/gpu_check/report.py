@@ -29,6 +29,7 @@ class Report:
         self.checks: list[dict[str, Any]] = []
         self.card: dict[str, Any] = {}
         self.profiles: dict[str, Any] = {}
+        self.sanitized: dict[str, dict[str, list[str]]] = {}
         self.measurements: list[Measurement] = []
 
     @property
@@ -47,7 +48,11 @@ class Report:
             )
             if self._path:
                 fields = {"card": self.card, "speeds": self._speeds(), "checks": self.checks}
-                details = {"measurements": list(map(asdict, self.measurements)), "profiles": self.profiles}
+                details = {
+                    "measurements": list(map(asdict, self.measurements)),
+                    "sanitized": dict(self.sanitized),
+                    "profiles": self.profiles,
+                }
                 self._path.write_text(json.dumps(fields | details, indent=1))
 
     def _speeds(self) -> list[dict[str, Any]]:
@@ -95,6 +100,9 @@ class Report:
             yield f"FAILED {check['name']}: {_gist(check['problems'][0])}"
         if failed[_SHOWN_FAILURES:]:
             yield f"FAILED too: {'; '.join(check['name'] for check in failed[_SHOWN_FAILURES:])}"
+        for tool, calls in self.sanitized.items():
+            if skipped := len(calls["skipped"]):
+                yield f"{tool} ran {len(calls['ran'])} cases, and had no time for the {skipped} largest."
         if self.card:
             limits = ", ".join(f"{kind} {rate / 1e12:.2f}" for kind, rate in self.card["limits"].items())
             copy = self.card["copy_bytes_per_second"] / 1e12

@@ -21,7 +21,8 @@ from tools.gpu_check.verification import MOST_EMULATED_PAIRS, verify
 from tools.gpu_check.workers import JobError, Worker
 
 STEPS = ("verify", "sanitize", "time", "profile")
-_PROFILED = ("Net", "L3", "resnet-tropical")
+# With their batches.
+_PROFILED = {"Net": 1, "L3": 64, "resnet-tropical": 64}
 # Each has a GPU context of its own, and those take turns.
 _MOST_VERIFIERS = 6
 
@@ -49,6 +50,11 @@ class _Check:
         finally:
             idle.put(worker)
 
+    def _sanitize(self, tool: str, cases: Sequence[Path]) -> list[str]:
+        result = sanitizer.sanitize(tool, cases, self.options.device, self.options.timeout)
+        self.report.sanitized[tool] = {"ran": result.ran, "skipped": result.skipped}
+        return result.problems
+
     def _prepare_rival(self, name: str, case: Path, form: str) -> list[str]:
         worker = Worker()
         worker.run(
@@ -66,12 +72,9 @@ class _Check:
         with ThreadPoolExecutor(idle.qsize()) as verifiers, ThreadPoolExecutor(2 * cores) as others:
             for case in self.cases if "verify" in steps else ():
                 verifiers.submit(self.attempt, f"verify {case.name}", partial(self._verify, idle, case))
-            if "sanitize" in steps and (small := sanitizer.suitable(self.cases)):
+            if "sanitize" in steps and (suitable := list(filter(sanitizer.is_suitable, self.cases))):
                 for tool in sanitizer.TOOLS:
-                    check = partial(
-                        sanitizer.sanitize, tool, small, self.options.device, self.options.timeout
-                    )
-                    others.submit(self.attempt, tool, check)
+                    others.submit(self.attempt, tool, partial(self._sanitize, tool, suitable))
             for case in self.benchmarks if "time" in steps and not self.options.no_peers else ():
                 for form in contenders.rival_forms(case) if BENCHMARKS[case.name].has_rivals else ():
                     name = f"{case.name} {form}"
@@ -110,7 +113,7 @@ class _Check:
     def profile(self, case: Path) -> list[str]:
         command = [sys.executable, "-m", "tropc", "profile", str(case / BUNDLE), "--json"]
         result = subprocess.run(
-            [*command, "--device", self.options.device],
+            [*command, "--batch", str(_PROFILED[case.name]), "--device", self.options.device],
             capture_output=True,
             text=True,
             timeout=self.options.timeout,
