@@ -71,7 +71,7 @@ class Fold:
     @property
     def has_two_stages(self) -> bool:
         """Whether each channel's window must be finished before it joins the other channels."""
-        return self.channel_axes > 0 or self.scale is not None or self.total_type != self.term_type
+        return self.window != self.channel or self.scale is not None
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -79,9 +79,8 @@ class Fold:
         return (*self.sources, self.scale) if self.scale else self.sources
 
     @property
-    def reducer(self) -> Reducer:
-        """The outermost one."""
-        return self.channel if self.has_two_stages else self.window
+    def is_assignment(self) -> bool:
+        return not (self.reduced or self.has_two_stages or self.exact_term or self.partners)
 
     @cached_property
     def term_type(self) -> np.dtype:
@@ -125,9 +124,11 @@ class Fold:
     def simplified(self) -> "Fold":
         """The same work in the fewest stages and axes, with parallel axes in the target's memory order."""
         fold = self
-        has_one_stage = self.window == self.channel or math.prod(self.shape[self.taps.start :]) == 1
-        if has_one_stage and self.scale is None and self.total_type == self.term_type:
-            fold = replace(self, channel_axes=0, window=self.channel)
+        if self.scale is None and self.total_type == self.term_type and not self.partners:
+            taps = math.prod(self.shape[self.taps.start :])
+            if self.window == self.channel or taps in (1, self.depth):
+                reducer = self.channel if taps == 1 else self.window
+                fold = replace(self, channel_axes=0, window=reducer, channel=reducer)
         order = [*(axis for axis in fold.target.order if axis in fold.parallel), *fold.reduced]
         views, ranks = [view.permute(order) for view in fold.views], []
         for axes in (fold.taps, fold.channels, fold.parallel):

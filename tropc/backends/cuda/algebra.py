@@ -32,7 +32,7 @@ class Algebra:
     def __init__(self, code: Code, fold: Fold) -> None:
         self.code, self.fold = code, fold
         self.empty_window = identity(fold.window, fold.term_type)
-        self.empty_total = identity(fold.reducer, fold.total_type)
+        self.empty_total = identity(fold.channel, fold.total_type)
 
     def term(self, sources: Sequence[Typed]) -> Expr:
         return self.code.compute(self.fold.term, *sources)
@@ -52,7 +52,7 @@ class Algebra:
 
     def merged(self, a: Expr, b: Expr) -> Expr:
         """Of two settled totals."""
-        return combine(self.code, self.fold.reducer, self.fold.register_type, a, b)
+        return combine(self.code, self.fold.channel, self.fold.register_type, a, b)
 
 
 class PairAlgebra(Algebra):

@@ -122,12 +122,7 @@ def streamed(
     exists = tirx.LT(item, items)
     with code.when(exists if plan.split == 1 else True):
         start = thread.start_of(item if plan.split == 1 else least(item, items - 1), parallel)
-        if (
-            not thread.fold.reduced
-            and not thread.fold.scale
-            and not thread.fold.exact_term
-            and status is None
-        ):
+        if thread.fold.is_assignment and status is None:
             _assign(thread, start)
             return
         totals = _reduce(thread, plan, start, share)
