@@ -83,15 +83,15 @@ def test_the_sanitizers_verdict_is_read(folder, tmp_path, monkeypatch, ending, p
     "layer", [*(TropicalConv(*kind, 4, (3, 3), padding=1) for kind in KINDS), MaxPlusProduct(5)]
 )
 def test_every_form_for_torch_compile_is_the_formula(layer):
-    x = normal(2, 3, 5, 6) if isinstance(layer, TropicalConv) else normal(7, 16)
+    x = normal(2, 6, 5, 6) if isinstance(layer, TropicalConv) else normal(7, 48)
     w = normal(*layer.weight_shape(x.shape))
     if isinstance(layer, TropicalConv):
         want = tropical_conv(x, w, window=layer.window, channel=layer.channel, pads=[1] * 4)
     else:
         want = tropical_matmul(x, w, "max")
     for form in torch_forms.form_names(layer):
-        function, arranged = torch_forms.written_as(form, layer, torch.from_numpy(w))
-        assert Expected(want, atol=1e-5).mismatch(function(torch.from_numpy(x), arranged).numpy()) is None
+        compute = torch_forms.written_as(form, layer, *map(torch.from_numpy, (x, w)), lambda eager, *_: eager)
+        assert Expected(want, atol=1e-5).mismatch(compute().numpy()) is None
 
 
 def test_a_worker_outlives_a_crash():

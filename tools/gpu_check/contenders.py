@@ -130,7 +130,9 @@ def prepare_rival(case: Path, form: str, *, thorough: bool) -> Callable[[], list
         makers = {str(tile): partial(_after_one_call, each) for tile, each in candidates(layer, x, w).items()}
     else:
         makers = {
-            f"{form}, {tiling}": partial(torch_forms.compiled, form, tiling, layer, x, w, thorough=thorough)
+            f"{form}, {tiling}": partial(
+                torch_forms.written_as, form, layer, x, w, torch_forms.inductor(tiling, thorough=thorough)
+            )
             for tiling in torch_forms.TILINGS
         }
     forms = {name: _attempt(make) for name, make in makers.items()}

@@ -14,6 +14,7 @@ from tools.gpu_check.benchmarks import BENCHMARKS
 from tools.gpu_check.cases import Expected, largest_finite, read_constants
 
 COMBINE: dict[str, Callable[..., Tensor]] = {"min": torch.minimum, "max": torch.maximum, "sum": torch.add}
+IDENTITIES = {"min": torch.inf, "max": -torch.inf, "sum": 0.0}
 _MOST_SUMS_AT_ONCE = 2**24
 # Of the largest result, where sums may be reordered.
 _TOLERANCE = 5e-6

@@ -1,6 +1,7 @@
 """Ways to write a tropical layer for torch.compile. Weights are arranged beforehand, outside the timing."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor
 
 from tools.benchmark.workloads import Layer, TropicalConv
-from tools.gpu_check.reference import COMBINE, padded
+from tools.gpu_check.reference import COMBINE, IDENTITIES, padded
 
 Compute = Callable[[], Tensor]
+Function = Callable[..., Tensor]
+# Takes a function and examples of its arguments.
+Compiler = Callable[..., Function]
 
-_REDUCE: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
-_PRODUCT_SLICES = 8
+_REDUCE: dict[str, Function] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
+_PRODUCT_SLICES, _ACCUMULATED_CHANNELS, _ACCUMULATED_DEPTH = 8, 4, 32
 _OPTIONS: dict[str, Any] = {
     # With the default thresholds, Inductor stores the partial maxima of a window to memory.
     "realize_reads_threshold": 10_000,
@@ -24,8 +28,12 @@ _OPTIONS: dict[str, Any] = {
 }
 TILINGS: dict[str, dict[str, Any]] = {
     "flat": {},
-    # Lets a block share its loads along both axes of the output.
-    "tiled": {"triton.prefer_nd_tiling": True, "triton.tile_reductions": True},
+    # Lets a block share its loads along both axes of the output, and keeps each reduction in a loop.
+    "tiled": {
+        "triton.prefer_nd_tiling": True,
+        "triton.tile_reductions": True,
+        "triton.persistent_reductions": False,
+    },
 }
 
 
@@ -63,28 +71,74 @@ def _product(slices: int, a: Tensor, b: Tensor) -> Tensor:
     return reduce(torch.maximum, (a[:, k::slices, None] + b[k::slices] for k in range(slices))).amax(1)
 
 
+def _accumulated_convolution(layer: TropicalConv, x: Tensor, w: Tensor, compile_: Compiler) -> Compute:
+    """No reduction at all: one pointwise kernel takes a few channels at a time into a channels-last total."""
+    taps, (batch, outputs, *sizes) = layer.tap_slices(tuple(x.shape)), layer.output_shape(tuple(x.shape))
+    count = math.gcd(x.shape[1], _ACCUMULATED_CHANNELS)
+    weights = w.flatten(2).permute(1, 2, 0).contiguous().split(count)
+    start = x.new_full((batch, *sizes, outputs), IDENTITIES[layer.channel])
+
+    def accumulate(total: Tensor, x: Tensor, w: Tensor) -> Tensor:
+        for c in range(count):
+            sums = (x[:, c][:, *where, None] + w[c, tap] for tap, where in enumerate(taps))
+            total = COMBINE[layer.channel](total, reduce(COMBINE[layer.window], sums))
+        return total
+
+    pad = compile_(partial(padded, layer), x)
+    step = compile_(accumulate, start, padded(layer, x)[:, :count], weights[0])
+    finish = compile_(lambda total: total.movedim(-1, 1).contiguous(), start)
+    return lambda: finish(_fold(step, start, pad(x).split(count, 1), weights))
+
+
+def _accumulated_product(a: Tensor, b: Tensor, compile_: Compiler) -> Compute:
+    count, start = math.gcd(len(b), _ACCUMULATED_DEPTH), a.new_full((len(a), b.shape[1]), -math.inf)
+
+    def accumulate(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return reduce(torch.maximum, (a[:, k, None] + b[k] for k in range(count)), total)
+
+    step = compile_(accumulate, start, a[:, :count], b[:count])
+    return partial(_fold, step, start, a.split(count, 1), b.split(count))
+
+
+def _fold(step: Function, total: Tensor, xs: Sequence[Tensor], ws: Sequence[Tensor]) -> Tensor:
+    for x, w in zip(xs, ws, strict=True):
+        total = step(total, x, w)
+    return total
+
+
 def form_names(layer: Layer) -> tuple[str, ...]:
     """For a plain 2D convolution, or a product."""
-    return ("broadcast", "slices", "channels-last slices")[: 3 if isinstance(layer, TropicalConv) else 2]
+    common = ("broadcast", "slices", "accumulated")
+    return (*common, "channels-last slices") if isinstance(layer, TropicalConv) else common
 
 
-def written_as(form: str, layer: Layer, w: Tensor) -> tuple[Callable[[Tensor, Tensor], Tensor], Tensor]:
-    if not isinstance(layer, TropicalConv):
-        return partial(_product, _PRODUCT_SLICES if form == "slices" else 1), w
-    if form == "broadcast":
-        return partial(_broadcast, layer), w
-    if form == "slices":
-        return partial(_slices, layer), w.flatten(2).permute(2, 0, 1).contiguous()
-    return partial(_channels_last_slices, layer), w.flatten(2).permute(2, 1, 0).contiguous()
+def written_as(form: str, layer: Layer, x: Tensor, w: Tensor, compile_: Compiler) -> Compute:
+    function: Function
+    match layer, form:
+        case TropicalConv(), "accumulated":
+            return _accumulated_convolution(layer, x, w, compile_)
+        case TropicalConv(), "broadcast":
+            function = partial(_broadcast, layer)
+        case TropicalConv(), "slices":
+            function, w = partial(_slices, layer), w.flatten(2).permute(2, 0, 1).contiguous()
+        case TropicalConv(), _:
+            function, w = partial(_channels_last_slices, layer), w.flatten(2).permute(2, 1, 0).contiguous()
+        case _, "accumulated":
+            return _accumulated_product(x, w, compile_)
+        case _:
+            function = partial(_product, _PRODUCT_SLICES if form == "slices" else 1)
+    return partial(compile_(function, x, w), x, w)
 
 
-def compiled(form: str, tiling: str, layer: Layer, x: Tensor, w: Tensor, *, thorough: bool) -> Compute:
-    """Through torch.compile's backend itself, which runs and tunes nothing until the result is called."""
+def inductor(tiling: str, *, thorough: bool) -> Compiler:
+    """torch.compile's backend itself, which runs and tunes nothing until its result is called."""
     import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    function, w = written_as(form, layer, w)
-    graph = make_fx(lambda x, w: (function(x, w),), tracing_mode="fake")(x, w)
-    options = _OPTIONS | TILINGS[tiling] | {"coordinate_descent_tuning": thorough}
-    run: Any = torch._inductor.compile(graph, [x, w], options)
-    return lambda: run(x, w)[0]
+    def compile_(function: Function, *examples: Tensor) -> Function:
+        graph = make_fx(lambda *given: (function(*given),), tracing_mode="fake")(*examples)
+        options = _OPTIONS | TILINGS[tiling] | {"coordinate_descent_tuning": thorough}
+        run: Any = torch._inductor.compile(graph, list(examples), options)
+        return lambda *given: run(*given)[0]
+
+    return compile_

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tools.benchmark.workloads import Layer, TropicalConv
-from tools.gpu_check.reference import padded
+from tools.gpu_check.reference import IDENTITIES, padded
 
 
 class Tile(NamedTuple):
@@ -108,7 +107,7 @@ def convolution_kernel(
 def _convolution(layer: TropicalConv, tile: Tile, x: Tensor, w: Tensor) -> Callable[[], Tensor]:
     batch, outputs, height, width = shape = layer.output_shape(tuple(x.shape))
     arranged = w.flatten(2).permute(1, 2, 0).contiguous()
-    start = {"sum": 0.0, "max": -torch.inf, "min": torch.inf}[layer.channel]
+    start = IDENTITIES[layer.channel]
     sizes = batch, x.shape[1], outputs, height, width, layer.kernel[0]
     launch = convolution_kernel[triton.cdiv(batch * height * width, tile.columns), outputs // tile.rows]
 
