@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 from tools.gpu_check.benchmarks import BENCHMARKS, Benchmark
 from tools.gpu_check.cases import BUNDLE, is_selected, write_arrays
@@ -24,6 +23,7 @@ from tropc.backends.selection import cuda_target
 from tropc.backends.targets import GpuTarget
 from tropc.compiler import write_bundle
 from tropc.ir.graph import Graph
+from tropc.ir.operations import Contraction, Convolution, Value, identity_of
 from tropc.pipeline import load_graph
 
 _MOST_BYTES = 50_000_000
@@ -31,19 +31,29 @@ _MOST_BYTES = 50_000_000
 
 def _benchmark_model(benchmark: Benchmark) -> onnx.ModelProto:
     model = benchmark.workload.onnx()
-    for port in (*model.graph.input, *model.graph.output):
-        port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(benchmark.dtype))
-    for tensor, values in zip(model.graph.initializer, benchmark.constants(), strict=True):
-        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     return with_symbolic_batch(model) if benchmark.is_batched else model
 
 
-def _compile(model: onnx.ModelProto | Graph, target: GpuTarget, case: Path) -> None:
-    if not isinstance(model, Graph):
-        with tempfile.TemporaryDirectory() as folder:
-            onnx.save(model, Path(folder, "net.onnx"))
-            model = load_graph(Path(folder, "net.onnx"))
-    write_bundle(model, "net", target, case / BUNDLE)
+def _graph_of(model: onnx.ModelProto | Graph) -> Graph:
+    if isinstance(model, Graph):
+        return model
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, Path(folder, "net.onnx"))
+        return load_graph(Path(folder, "net.onnx"))
+
+
+def _in_integers(graph: Graph, benchmark: Benchmark) -> Graph:
+    """ONNX has no tropical layer in integers, so the graph's one contraction is retyped."""
+    (op,), dtype = graph.operations, np.dtype(benchmark.dtype)
+    assert isinstance(op, Contraction)
+    inputs = [replace(port, value=replace(port.value, dtype=dtype)) for port in graph.inputs]
+    x, w = *(port.value for port in inputs), *(Value.constant("w", each) for each in benchmark.constants())
+    output = replace(op.output, dtype=np.dtype(benchmark.result_type))
+    op = replace(op, x=x, w=w, output=output, arithmetic=replace(op.arithmetic, masks=False))
+    if isinstance(op, Convolution):
+        # Far beyond the data, with room to add a weight.
+        op = replace(op, pad_value=identity_of(op.arithmetic.window, dtype) // 2)
+    return Graph(tuple(inputs), (op,), (replace(graph.outputs[0], value=output),))
 
 
 def _build_case(case: Path, target: GpuTarget) -> float:
@@ -52,11 +62,14 @@ def _build_case(case: Path, target: GpuTarget) -> float:
     shutil.rmtree(case, ignore_errors=True)
     case.mkdir()
     if benchmark := BENCHMARKS.get(case.name):
-        _compile(_benchmark_model(benchmark), target, case)
+        graph = _graph_of(_benchmark_model(benchmark))
+        graph = graph if benchmark.dtype == "float32" else _in_integers(graph, benchmark)
+        write_bundle(graph, "net", target, case / BUNDLE)
         write_arrays(case, constants=benchmark.constants())
     else:
         recipe = RECIPES[case.name]()
-        _compile(recipe.model, replace(target, images=recipe.images or target.images), case)
+        target = replace(target, images=recipe.images or target.images)
+        write_bundle(_graph_of(recipe.model), "net", target, case / BUNDLE)
         write_arrays(case, recipe.trials)
     return time.perf_counter() - start
 

@@ -61,5 +61,5 @@ def expected(case: Path, inputs: Sequence[np.ndarray], device: str) -> Expected:
                 value = _product(value, weight)
             case Dense():
                 value, is_exact = (value.flatten(1).double() @ weight.double().T).float(), False
-    result = value.cpu().numpy().astype(benchmark.dtype, copy=False)
+    result = value.cpu().numpy().astype(benchmark.result_type, copy=False)
     return Expected(result, atol=0 if is_exact else _TOLERANCE * largest_finite(result))

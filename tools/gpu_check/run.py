@@ -104,7 +104,7 @@ class _Check:
         for name, rival in sorted(self._rivals.items()):
             self.attempt(f"time {name}", partial(self._measure, rival, None))
         for case, batch in () if self.options.no_peers else points:
-            if not BENCHMARKS[case.name].workload.infinite_share:
+            if BENCHMARKS[case.name].dtype == "float32" and not BENCHMARKS[case.name].workload.infinite_share:
                 job = partial(contenders.time_ordinary, case, batch)
                 self.attempt(f"time ordinary {case.name} at {batch}", partial(self._measure, worker, job))
         for each in (worker, *self._rivals.values()):
