@@ -140,6 +140,8 @@ def audit_sass(text):
         ("STL [R1+0x4], R5; STL [R6], R0; LDL R2, [R1+0x4]; IMAD R2, R2, 0x7, RZ", True),
         ("@P0 MOV R0, R5; @P1 IMAD R2, R0, 0x7, RZ; @P2 LDS R2, [R2]; STS [R5], R2", False),
         ("@P0 MOV R0, R5; @P1 IMAD R2, R0, 0x7, RZ; @P2 LDS R3, [R2]; STS [R5], R2", True),
+        ("PRMT R3, R0, 0x5410, R5; IDP.2A.LO.U16.U8 R2, R3, R6, RZ; @P0 EXIT; STS [R2], R0", False),
+        ("PRMT R3, R0, 0x5410, R5; IDP.2A.LO.U16.U8 R2, R3, R6, RZ; @P0 EXIT; STS [R2], R2", True),
         ("EXIT; IMAD R2, R4, R5, RZ", True),
     ],
 )

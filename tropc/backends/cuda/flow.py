@@ -48,6 +48,8 @@ class Step(NamedTuple):
     factors: tuple[Operand, ...] = ()
     # What a load or store reads to find its place. That is not among `reads`.
     address: int = 0
+    # Whether its factors can seem to hold their registers' earlier contents, though those play no part.
+    sees_leftovers: bool = False
     is_known: bool = True
     jumps: tuple[int, ...] = ()
     # Whether the next step can follow even when this one runs.
@@ -131,15 +133,11 @@ def _spread(steps: Sequence[Step], sources: Sequence[int], at_entry: int) -> dic
     return found
 
 
-def _forms_guarded_address(steps: Sequence[Step], index: int) -> bool:
-    """Whether a guarded product goes into an address, and into no stored value, before the next jump.
-
-    Short of predicates, the assembler recomputes them between the steps of one guarded access. Those steps
-    then seem to run under different conditions, and so to read what their registers held before.
-    """
-    derived, is_address = steps[index].writes if steps[index].guard else 0, False
+def _forms_address(steps: Sequence[Step], index: int) -> bool:
+    """Whether a result goes into an address, and into no stored value, along the path that takes no jump."""
+    derived, is_address = steps[index].writes, False
     for step in islice(steps, index + 1, None):
-        if not derived or step.jumps or not step.continues:
+        if not derived or not (step.continues or step.guard):
             break
         if step.reads & derived and not step.writes:
             return False
@@ -170,6 +168,6 @@ def audit_steps(name: str, steps: Sequence[Step]) -> FunctionAudit:
             steps[index].mnemonic
             for index, factors in suspects.items()
             if all(factor.scale & arbitrary.get(index, _EVERYTHING) for factor in factors)
-            and not _forms_guarded_address(steps, index)
+            and not (steps[index].sees_leftovers and _forms_address(steps, index))
         )
     return audit

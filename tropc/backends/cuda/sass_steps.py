@@ -219,6 +219,9 @@ class _Reader:
         scale = self._operand(sources[0]).scale if opcode in _MOVES and result_width == 1 else OUTSIDE
         step = Step(step.mnemonic, reads, writes, scale, step.guard, address=self._union(places, 1))
         if opcode in _INTEGER_PRODUCTS or opcode in _PRODUCTS_WITH_ADDEND or opcode in _OTHER_PRODUCTS:
+            # Short of predicates, the assembler recomputes them between the steps of one guarded access. And
+            # it packs indices for IDP beside bytes of any register that is at hand.
+            step = step._replace(sees_leftovers=bool(guard) or opcode == "IDP")
             return self._product(opcode, modifiers, sources, step)
         return step
 
