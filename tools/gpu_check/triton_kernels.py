@@ -27,7 +27,7 @@ CONVOLUTION_TILES = (
     Tile(32, 256, 4),
     Tile(32, 256, 8),
 )
-PRODUCT_TILES = (Tile(64, 128, 4), Tile(64, 128, 8), Tile(32, 128, 2), Tile(128, 64, 4), Tile(64, 64, 2))
+PRODUCT_TILES = (Tile(64, 128, 4), Tile(128, 128, 4), Tile(128, 64, 4), Tile(64, 64, 2))
 _PRODUCT_UNROLL = 8
 
 
