@@ -11,7 +11,7 @@ from tropc.backends.cuda import host as cuda_host
 from tropc.backends.cuda.build import build_for_gpu
 from tropc.backends.selection import NATIVE, select_target
 from tropc.backends.targets import GpuTarget, Target
-from tropc.description import describe_layer, describe_near_misses, describe_port, group_layers
+from tropc.description import describe_layer, describe_near_misses, describe_port
 from tropc.errors import CheckFailedError, TropcError
 from tropc.frontend.shapes import ShapeOption
 from tropc.ir.counts import count
@@ -26,12 +26,10 @@ PRECISIONS = ("fp32",)
 
 
 def _layers(graph: Graph, built: Built) -> list[dict[str, Any]]:
-    layers, numbers = [], {op: number for number, op in enumerate(graph.operations)}
-    for ops in group_layers(graph):
-        kernels = dict.fromkeys(kernel for op in ops for kernel in built.kernels[numbers[op]])
-        schedule = next(filter(None, (built.schedules[numbers[op]] for op in ops)), None)
-        layers.append(describe_layer(ops) | {"schedule": schedule, "kernels": list(kernels)})
-    return layers
+    return [
+        describe_layer(ops) | {"schedule": schedule, "kernels": list(dict.fromkeys(kernels))}
+        for ops, schedule, kernels in zip(graph.layers(), built.schedules, built.kernels, strict=True)
+    ]
 
 
 def _require_clean(built: Built, layers: list[dict[str, Any]]) -> None:

@@ -1,6 +1,5 @@
 """A graph's layers and ports as plain data, for `inspect` and the manifest."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -17,13 +16,6 @@ def describe_port(port: Port) -> Tensor:
 
 def describe_near_misses(graph: Graph) -> list[dict[str, str]]:
     return list(map(asdict, graph.near_misses))
-
-
-def group_layers(graph: Graph) -> list[list[Operation]]:
-    layers = defaultdict(list)
-    for op in graph.operations:
-        layers[op.name, op.kind].append(op)
-    return list(layers.values())
 
 
 def _reductions(op: Contraction) -> str:

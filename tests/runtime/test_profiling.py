@@ -6,9 +6,9 @@ import numpy as np
 import pynvml
 import pytest
 
+from tests.models import normal, parse
 from tropc.runtime import energy, load, timing
-from tropc.runtime.cuda.device import LaunchTime
-from tropc.runtime.cuda.timing import layers_of
+from tropc.runtime.cuda.timing import time_kernels
 from tropc.runtime.energy import NoMeterError, measure_energy, nvml_counter
 from tropc.runtime.profiling import profile
 
@@ -92,11 +92,21 @@ def test_a_missing_package_is_named(monkeypatch):
         pass
 
 
-def test_launches_go_to_their_layers_although_kernels_are_shared():
-    layers = [{"kernels": [f"{k}_sm_90" for k in kernels]} for kernels in ("ab", "", "c", "ab", "d")]
-    launched = [("a", 0), ("b", 1), ("c", 3), ("a", 4), ("b", 5), ("d", 6), ("d", 6), ("d", 7), ("a", -1)]
-    owners = layers_of([LaunchTime(*each, 0) for each in launched], layers, "sm_90")
-    assert owners == [0, 0, 2, 3, 3, 4, 4, 4, None]
+def test_launches_go_to_their_layers_although_kernels_are_shared(build):
+    model = parse(
+        """m (float[4,4] x) => (float y, float[4,4] same) {
+            [first] a = MatMul (x, w)  [free] b = Transpose (a)  [back] c = Transpose (b)
+            [second] d = MatMul (c, w)  [third] y = Softmax (d)  same = Identity (x)
+        }""",
+        w=normal(4, 4),
+    )
+    network = load(build(model, "cuda", cpu="sm_90"), device="emulator")
+    kernels = time_kernels(network, 1, [normal(4, 4)])
+    names = [
+        None if kernel.layer is None else network.manifest.layers[kernel.layer]["name"] for kernel in kernels
+    ]
+    assert names == ["first", "second", *["third"] * (len(names) - 3), None]
+    assert kernels[0].name == kernels[1].name
 
 
 def test_a_gpu_profile_holds_the_kernels_of_its_batch_and_energy_per_sample(chain, nvml, board, monkeypatch):

@@ -19,7 +19,7 @@ from tropc.runtime.manifest import Tensor
 
 @dataclass(frozen=True)
 class Built:
-    """`schedules` and `kernels` have an entry for each operation of the graph."""
+    """`schedules` and `kernels` have an entry for each of the graph's layers."""
 
     architecture: str
     instruction_sets: list[str]
@@ -46,15 +46,17 @@ def build_for_cpu(
     (folder / "weights.bin").write_bytes(constants.block)
     library, archive, *_ = bundle_files(name)
     link(folder, ENTRY_POINTS, list(objects), target, library, archive)
+    lowered = dict(zip(graph.operations, program.layers, strict=True))
+    layers = [[lowered[op] for op in ops] for ops in graph.layers()]
     return Built(
         architecture=target.architecture,
         instruction_sets=[each.name for each in sets],
         arena_bytes=arena.size,
         weight_bytes=len(constants.block),
-        schedules=[layer.schedule for layer in program.layers],
+        schedules=[next(filter(None, (part.schedule for part in parts)), None) for parts in layers],
         kernels=[
-            [symbols.of(kernel, each) for each in sets for kernel in kernels_of(layer.steps)]
-            for layer in program.layers
+            [symbols.of(kernel, each) for each in sets for part in parts for kernel in kernels_of(part.steps)]
+            for parts in layers
         ],
         multiplying=[
             symbol for each in sets for symbol, kernel in symbols.functions(each).items() if kernel.multiplies

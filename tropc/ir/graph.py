@@ -49,6 +49,13 @@ class Graph:
         for port in self.outputs:
             require(port.value)
 
+    def layers(self) -> list[list[Operation]]:
+        """The operations, grouped as users see them."""
+        layers = defaultdict(list)
+        for operation in self.operations:
+            layers[operation.name, operation.kind].append(operation)
+        return list(layers.values())
+
     def users(self) -> dict[Value, list[Operation | Port]]:
         """The operations and output ports that read each value, once each."""
         users: dict[Value, list[Operation | Port]] = defaultdict(list)

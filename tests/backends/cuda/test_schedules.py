@@ -72,6 +72,29 @@ def test_tiles_along_the_batch_and_tensors_without_one(build, random, arbitrary_
         np.testing.assert_allclose(y, (x[:, :, None] + doubled).min(1) @ normal(22, 9), atol=1e-4)
 
 
+def test_long_reductions_take_two_launches(build):
+    model = parse(
+        """m (float[N,96,32,33] x) => (float largest, float mean, float y) {
+            largest = ReduceMax (x, axes)
+            mean = ReduceMean (x, axes)
+            y = ai.tropc.TropicalConv <window="max", channel="sum", pads=[1,0,0,0]> (x, w, b)
+        }""",
+        axes=np.int64([1, 2, 3]),
+        w=(w := sprinkle(np.random.default_rng(0), normal(2, 96, 33, 33), [-np.inf], 0.1)),
+        b=normal(2),
+    )
+    network, x = load(build(model, **CUDA)), normal(2, 96, 32, 33)
+    x[1].flat[np.flatnonzero(np.isinf(w[0, :, 1:]))[0]] = np.nan  # under a masked tap of the first output
+    largest, mean, y = network(x)
+    np.testing.assert_array_equal(largest, x.max((1, 2, 3), keepdims=True))
+    np.testing.assert_allclose(mean, x.mean((1, 2, 3), keepdims=True), atol=1e-7)
+    np.testing.assert_allclose(
+        y, tropical_conv(x, w, normal(2), window="max", channel="sum", pads=[1, 0, 0, 0]), 1e-5
+    )
+    assert np.isfinite(y[1, 0])
+    assert all(len(layer["kernels"]) >= 2 for layer in network.manifest.layers)
+
+
 def integer_products(folder, a, b, constant):
     """A bundle for the max-plus product of `a` and `b`, and the min-plus product of `a` and `constant`."""
     layer = Builder("layer", "Test", "value")

@@ -1,5 +1,6 @@
 """From a graph to the files of a CUDA bundle."""
 
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +10,7 @@ from tropc.backends.build import Built
 from tropc.backends.cuda import nvrtc
 from tropc.backends.cuda.audit import audit_images
 from tropc.backends.cuda.host import write_host
+from tropc.backends.cuda.kernel_statistics import spilling_kernels
 from tropc.backends.cuda.module import Launch
 from tropc.backends.targets import GpuTarget
 from tropc.ir.graph import Graph
@@ -16,6 +18,15 @@ from tropc.passes.lower import lower
 from tropc.passes.pack_constants import pack_constants
 from tropc.passes.plan_memory import plan_memory
 from tropc.runtime.manifest import Tensor
+
+
+def _image_without_spills(source: str, architecture: str) -> bytes:
+    """NVIDIA's assembler may spill registers to fit one more block, unless told that one is enough."""
+    image = nvrtc.compile_image(source, architecture)
+    if not architecture.startswith("sm_") or not (symbols := spilling_kernels(image)):
+        return image
+    bounds = rf"(__launch_bounds__\(\d+)(\) (?:{'|'.join(symbols)})\()"
+    return nvrtc.compile_image(re.sub(bounds, r"\1, 1\2", source), architecture)
 
 
 def build_for_gpu(
@@ -30,29 +41,29 @@ def build_for_gpu(
     from tropc.backends.cuda.codegen import generate
 
     program, constants = pack_constants(lower(graph, target.gpu))
-    arena, ports = (
-        plan_memory(program),
-        zip(program.inputs + program.outputs, [*inputs, *outputs], strict=True),
-    )
-    module = generate(name, program, [buffer for buffer, tensor in ports if tensor.batched], target.gpu)
+    arena, ports = plan_memory(program), program.inputs + program.outputs
+    batched = [buffer for buffer, tensor in zip(ports, [*inputs, *outputs], strict=True) if tensor.batched]
+    numbers = {op: number for number, ops in enumerate(graph.layers()) for op in ops}
+    module = generate(name, program, [numbers[op] for op in graph.operations], batched, target.gpu)
     with ThreadPoolExecutor() as pool:
-        compiled = pool.map(partial(nvrtc.compile_image, module.source), target.images)
+        compiled = pool.map(partial(_image_without_spills, module.source), target.images)
         images = dict(zip(target.images, compiled, strict=True))
     write_host(folder, name, target, inputs, outputs, program, module, images, constants, arena)
 
     def functions(launches: Iterable[Launch]) -> list[str]:
         return list(dict.fromkeys(f"{launch.symbol}_{image}" for launch in launches for image in images))
 
-    by_layer: list[list[Launch]] = [[] for _ in program.all_layers]
+    by_layer: list[list[Launch]] = [[] for _ in graph.layers()]
     for launch in module.launches:
-        by_layer[launch.layer].append(launch)
+        if launch.layer is not None:
+            by_layer[launch.layer].append(launch)
     return Built(
         architecture=target.host.architecture,
         instruction_sets=list(images),
         arena_bytes=arena.size,
         weight_bytes=len(constants.block),
-        schedules=[launches[-1].schedule if launches else None for launches in by_layer[:-1]],
-        kernels=list(map(functions, by_layer[:-1])),
+        schedules=[launches[-1].schedule if launches else None for launches in by_layer],
+        kernels=list(map(functions, by_layer)),
         multiplying=functions(launch for launch in module.launches if launch.multiplies),
         audit=audit_images(images),
     )

@@ -19,8 +19,8 @@ from tropc.backends.cuda.thread import Thread
 from tropc.ir.fold import Fold
 from tropc.ir.machine import Gpu
 from tropc.ir.program import Program, kernels_of
-from tropc.ir.view import Buffer, Storage
-from tropc.passes.gpu.planning import Variant, launched_together, most_samples, variants
+from tropc.ir.view import Buffer, Storage, View
+from tropc.passes.gpu.planning import Batch, Variant, launched_together, variants
 from tropc.passes.gpu.plans import Plan, Staged, Streamed
 
 _DEVICE_KERNEL = 2  # TVM's calling convention
@@ -76,51 +76,51 @@ def source_of(function: Any) -> str:
     return source[source.rindex(_FIRST_KERNEL) :]
 
 
-def _signature(folds: Sequence[Fold], per_sample: Collection[Buffer], checks_indices: bool) -> str:
-    """Equal for kernels that differ only in where their buffers are. Text, since NaN is unequal to itself."""
-    buffers = {buffer: number for number, buffer in enumerate(buffers_of(folds))}
-    return repr(
-        (
-            checks_indices,
-            folds,
-            [(buffers.get(v.buffer), v.buffer in per_sample) for f in folds for v in f.views],
-        )
-    )
+def _without_storage(view: View) -> View:
+    return replace(view, buffer=replace(view.buffer, storage=Storage.NOWHERE))
 
 
-def generate(name: str, program: Program, batched_ports: Collection[Buffer], gpu: Gpu) -> Module:
-    batched, sources, launches = bool(batched_ports), list[str](), list[Launch]()
-    temporaries = (
-        b for kernel in kernels_of(program.steps) for b in kernel.buffers if b.storage is Storage.ARENA
-    )
-    per_sample = {*batched_ports, *temporaries} if batched else set()
-    most = min(most_samples(program), 2**30 if batched else 1)
-    known: dict[str, list[Launch]] = {}
+class _Kernels:
+    """Writes each kernel once, however many launches differ only in where their buffers are."""
 
-    def launch_of(variant: Variant, checks_indices: bool) -> Launch:
-        symbol, plan = f"{name}_kernel{len(sources)}", variant.plans[0]
-        sources.append(
-            source_of(kernel_function(symbol, variant.plans, batched=batched, checks_indices=checks_indices))
-        )
+    def __init__(self, name: str, batch: Batch, gpu: Gpu) -> None:
+        self._name, self._batch, self._gpu = name, batch, gpu
+        self._known: dict[str, list[Launch]] = {}
+        self.sources: list[str] = []
+
+    def _write(self, variant: Variant, checks_indices: bool) -> Launch:
+        symbol, plans = f"{self._name}_kernel{len(self.sources)}", variant.plans
+        function = kernel_function(symbol, plans, batched=self._batch.varies, checks_indices=checks_indices)
+        self.sources.append(source_of(function))
+        multiplies, schedule = plans[0].tile.fold.multiplies, type(plans[0]).__name__.lower()
         return Launch(
-            symbol,
-            0,
-            grid_of(variant.plans),
-            plan.threads,
-            (),
-            variant.batches,
-            plan.tile.fold.multiplies,
-            type(plan).__name__.lower(),
+            symbol, None, grid_of(plans), plans[0].threads, (), variant.batches, multiplies, schedule
         )
 
-    for number, layer in enumerate(program.all_layers):
-        for kernel in kernels_of(layer.steps):
-            for folds in launched_together(kernel):
-                signature = _signature(folds, per_sample, kernel.checks_indices)
-                if signature not in known:
-                    known[signature] = [
-                        launch_of(v, kernel.checks_indices) for v in variants(folds, per_sample, most, gpu)
-                    ]
-                buffers = (*buffers_of(folds), *[STATUS_WORD] * kernel.checks_indices)
-                launches += [replace(launch, layer=number, buffers=buffers) for launch in known[signature]]
-    return Module("".join(sources), tuple(launches), most)
+    def launches(self, folds: tuple[Fold, ...], layer: int | None, checks_indices: bool) -> list[Launch]:
+        buffers = buffers_of(folds)
+        views = (view for fold in folds for view in fold.views if view.buffer in buffers)
+        roles = [(buffers.index(view.buffer), view.buffer in self._batch.per_sample) for view in views]
+        shapes = [fold.with_views(list(map(_without_storage, fold.views))) for fold in folds]
+        signature = repr((shapes, roles, checks_indices))  # text, since NaN is unequal to itself
+        if signature not in self._known:
+            planned = variants(folds, self._batch, self._gpu)
+            self._known[signature] = [self._write(variant, checks_indices) for variant in planned]
+        arguments = (*buffers, *[STATUS_WORD] * checks_indices)
+        return [replace(launch, layer=layer, buffers=arguments) for launch in self._known[signature]]
+
+
+def generate(
+    name: str, program: Program, layers: Sequence[int], batched_ports: Collection[Buffer], gpu: Gpu
+) -> Module:
+    """`layers` holds each operation's place among the manifest's layers."""
+    batch = Batch.of(program, batched_ports)
+    kernels = _Kernels(name, batch, gpu)
+    launches = tuple(
+        launch
+        for layer, lowered in zip([*layers, None], program.all_layers, strict=True)
+        for kernel in kernels_of(lowered.steps)
+        for folds in launched_together(kernel)
+        for launch in kernels.launches(folds, layer, kernel.checks_indices)
+    )
+    return Module("".join(kernels.sources), launches, batch.most)

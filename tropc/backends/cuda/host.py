@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tropc.backends import glue
-from tropc.backends.cuda.module import POINTER_ALIGNMENT, SOURCE_FILE, STATUS_WORD, Launch, Module
+from tropc.backends.cuda.module import POINTER_ALIGNMENT, STATUS_WORD, Launch, Module
 from tropc.backends.link import link
 from tropc.backends.targets import INTEGRATED_GPUS, GpuTarget
 from tropc.ir.program import Program
 from tropc.ir.view import Buffer
 from tropc.passes.pack_constants import Constants
 from tropc.passes.plan_memory import Arena
-from tropc.runtime.cuda.images import LAUNCHER_FILE, capability, image_symbol, weights_symbol
+from tropc.runtime.cuda.images import KERNELS_FILE, LAUNCHER_FILE, capability, image_symbol, weights_symbol
 from tropc.runtime.manifest import Tensor
 from tropc.runtime.toolchain import stub_library
 
@@ -22,7 +22,7 @@ _SYSTEM_FUNCTIONS = ("dlopen", "dlsym", "memcpy", "memset")
 
 
 def bundle_files(name: str) -> list[str]:
-    return [*glue.bundle_files(name), SOURCE_FILE, LAUNCHER_FILE]
+    return [*glue.bundle_files(name), KERNELS_FILE, LAUNCHER_FILE]
 
 
 def _row(*fields: object) -> str:
@@ -45,13 +45,13 @@ def _argument_rows(program: Program, module: Module, constants: Constants, arena
     return [places[buffer] for launch in module.launches for buffer in launch.buffers]
 
 
-def _launch_rows(launches: Sequence[Launch], kernels: dict[str, int], closing_layer: int) -> list[str]:
+def _launch_rows(launches: Sequence[Launch], kernels: dict[str, int]) -> list[str]:
     rows, first_argument = [], 0
     for launch in launches:
         grid, batches = launch.grid, launch.batches
         rows.append(
             _row(
-                *(kernels[launch.symbol], -1 if launch.layer == closing_layer else launch.layer),
+                *(kernels[launch.symbol], -1 if launch.layer is None else launch.layer),
                 *(launch.threads, grid.samples, grid.items, grid.items_per_block, grid.repeats),
                 *(batches.start, max(batches.stop - 1, 0), first_argument, len(launch.buffers)),
             )
@@ -114,10 +114,10 @@ def write_host(
             "image images": [_image_row(name, image) for image in images],
             "char *const kernel_names": list(map(glue.c_string, kernels)),
             "argument arguments": _argument_rows(program, module, constants, arena),
-            "launch launches": _launch_rows(launches, kernels, len(program.layers)),
+            "launch launches": _launch_rows(launches, kernels),
         },
     )
-    for file, text in (sources | {SOURCE_FILE: module.source}).items():
+    for file, text in (sources | {KERNELS_FILE: module.source}).items():
         (folder / file).write_text(text)
     for symbol, content in blobs.items():
         (folder / f"{symbol}.bin").write_bytes(content)

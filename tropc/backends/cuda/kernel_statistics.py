@@ -84,6 +84,10 @@ def _attributes(cubin: bytes) -> Iterator[tuple[tuple[str, int], int]]:
         at += 4 + (size if form == _SIZED_FORMAT else 0)
 
 
+def spilling_kernels(cubin: bytes) -> list[str]:
+    return [symbol for (symbol, attribute), value in _attributes(cubin) if attribute == _STACK_SIZE and value]
+
+
 def kernel_statistics(cubin: bytes) -> dict[str, KernelStatistics]:
     attributes = dict(_attributes(cubin))
     return {

@@ -6,7 +6,6 @@ import numpy as np
 
 from tropc.ir.view import Buffer, Storage
 
-SOURCE_FILE = "kernels.cu"
 # Kernels count on every pointer that they are given being a multiple of this.
 POINTER_ALIGNMENT = 16
 # The launcher's own word. A kernel stores 1 there if a Gather's index is out of range, and never reads it.
@@ -35,7 +34,7 @@ class Launch:
     """
 
     symbol: str
-    layer: int  # among `Program.all_layers`
+    layer: int | None  # among the manifest's layers; None for a copy to an output
     grid: Grid
     threads: int
     buffers: tuple[Buffer, ...]

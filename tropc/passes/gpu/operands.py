@@ -1,12 +1,18 @@
 """Turn parts into folds, and put their operands into the form that a GPU reads fastest."""
 
+import math
 from dataclasses import replace
 
-from tropc.ir.expression import Operand, call
+from tropc.errors import TropcError
+from tropc.ir.expression import IDENTITY, Operand, call
 from tropc.ir.fold import INT16, INT32, Fold
 from tropc.ir.program import Assignment, Part, Reduction
 from tropc.ir.view import Storage, View
 from tropc.passes.staging import Emitter
+
+# Kernels count steps with 32 bits.
+_MOST_TERMS = 2**30
+_ENOUGH_BLOCKS, _LEAST_TERMS_PER_BLOCK = 256, 8192
 
 _X, _W = Operand(0), Operand(1)
 _AS_WORD = call(
@@ -85,13 +91,48 @@ def _in_pairs(fold: Fold, axis: int, emitter: Emitter) -> Fold:
     return replace(fold, sources=tuple(map(words, fold.sources, partners)), partners=tuple(partners))
 
 
+def _in_two_launches(fold: Fold) -> list[Fold]:
+    """A block can only add up its own threads, so a few long reductions would leave most of a GPU idle."""
+    axes, results = (
+        fold.channels if fold.has_two_stages else fold.taps,
+        math.prod(fold.shape[: fold.parallel_axes]),
+    )
+    most = min(_ENOUGH_BLOCKS // max(1, results), fold.depth // _LEAST_TERMS_PER_BLOCK)
+    options = ((n, axis) for axis in axes[:2] for n in range(most, 3, -1) if fold.shape[axis] % n == 0)
+    parts, axis = max(options, default=(1, 0))
+    if parts == 1:
+        return [fold]
+    partial = View.allocate([*fold.shape[: fold.parallel_axes], parts], Storage.ARENA, dtype=fold.total_type)
+    order = [
+        *fold.parallel,
+        axis,
+        *(each for each in range(fold.parallel_axes, len(fold.shape) + 1) if each != axis),
+    ]
+    first = replace(fold, epilogue=IDENTITY, extras=())
+    _, *views = (view.split(axis, fold.shape[axis] // parts).permute(order) for view in first.views)
+    target = partial.repeat(partial.rank, *views[0].shape[partial.rank :])
+    first = replace(first.with_views([target, *views]), parallel_axes=partial.rank)
+    target, *extras = (
+        view.permute(fold.parallel).repeat(fold.parallel_axes, parts) for view in (fold.target, *fold.extras)
+    )
+    second = Reduction(
+        fold.channel, fold.parallel_axes, target, IDENTITY, (partial,), fold.epilogue, tuple(extras)
+    )
+    return [first.simplified(), as_fold(second)]
+
+
 class GpuEmitter(Emitter):
     def emit(self, *parts: Part) -> None:
-        super().emit(
-            *(part if isinstance(part, Assignment) else self._prepared(as_fold(part)) for part in parts)
-        )
+        if all(isinstance(part, Assignment) for part in parts):
+            super().emit(*parts)
+            return
+        for part in parts:
+            for fold in _in_two_launches(as_fold(part)):
+                super().emit(self._prepared(fold))
 
     def _prepared(self, fold: Fold) -> Fold:
+        if fold.depth > _MOST_TERMS:
+            raise TropcError(f"a reduction has {fold.depth:,} terms, and target cuda takes {_MOST_TERMS:,}")
         if len(fold.sources) != 2:
             return fold
         fold = _with_packed_constants(fold, self)

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from tropc.errors import TropcError
 from tropc.ir.fold import Fold
 from tropc.ir.machine import Gpu
 from tropc.ir.program import Kernel, Program, kernels_of
-from tropc.ir.view import Buffer, Storage, View
+from tropc.ir.view import Buffer, Storage
 from tropc.passes.gpu.candidates import candidates
 from tropc.passes.gpu.cost import cycles
 from tropc.passes.gpu.operands import as_fold
@@ -40,23 +39,35 @@ def launched_together(kernel: Kernel) -> list[tuple[Fold, ...]]:
     return [(fold,) for fold in folds]
 
 
-def most_samples(program: Program) -> int:
-    sizes = [1]
-    for kernel in kernels_of(program.steps):
-        for fold in map(as_fold, kernel.parts):
-            if fold.depth > _MOST_ELEMENTS:
-                raise TropcError(
-                    f"a reduction has {fold.depth:,} terms, and target cuda takes {_MOST_ELEMENTS:,}"
-                )
-        sizes += [buffer.size for buffer in kernel.buffers if buffer.storage is not Storage.CONSTANT]
-    return _MOST_ELEMENTS // max(sizes)
+@dataclass(frozen=True)
+class Batch:
+    """The buffers that hold one sample after another, and the most samples that one pass can index."""
 
+    per_sample: frozenset[Buffer]
+    most: int
 
-def with_batch(fold: Fold, batch: int, per_sample: Collection[Buffer]) -> Fold:
-    def batched(view: View) -> View:
-        return view.with_axes(0, 0, [batch], [view.buffer.size * (view.buffer in per_sample)])
+    @classmethod
+    def of(cls, program: Program, batched_ports: Collection[Buffer]) -> "Batch":
+        if not batched_ports:
+            return cls(frozenset(), 1)
+        buffers = {buffer for kernel in kernels_of(program.steps) for buffer in kernel.buffers}
+        largest = max(
+            (buffer.size for buffer in buffers if buffer.storage is not Storage.CONSTANT), default=1
+        )
+        temporaries = (buffer for buffer in buffers if buffer.storage is Storage.ARENA)
+        return cls(frozenset((*batched_ports, *temporaries)), _MOST_ELEMENTS // max(1, largest))
 
-    return replace(fold.with_views(list(map(batched, fold.views))), parallel_axes=fold.parallel_axes + 1)
+    @property
+    def varies(self) -> bool:
+        return bool(self.per_sample)
+
+    def applied(self, fold: Fold, samples: int) -> Fold:
+        """With the batch as its first axis."""
+        views = [
+            view.with_axes(0, 0, [samples], [view.buffer.size * (view.buffer in self.per_sample)])
+            for view in fold.views
+        ]
+        return replace(fold.with_views(views), parallel_axes=fold.parallel_axes + 1)
 
 
 def plans_for(fold: Fold, least_batch: int, gpu: Gpu) -> Iterator[Plan]:
@@ -68,19 +79,19 @@ def best_plan(fold: Fold, least_batch: int, gpu: Gpu) -> Plan:
     return min(plans_for(fold, least_batch, gpu), key=lambda plan: cycles(plan, gpu))
 
 
-def variants(folds: tuple[Fold, ...], per_sample: Collection[Buffer], most: int, gpu: Gpu) -> list[Variant]:
+def variants(folds: tuple[Fold, ...], batch: Batch, gpu: Gpu) -> list[Variant]:
     if len(folds) > 1:
-        batched = (with_batch(fold, 1, per_sample) for fold in folds)
+        batched = (batch.applied(fold, 1) for fold in folds)
         plans = (Streamed(Tile(fold, (1,) * len(fold.shape)), _FILL_THREADS) for fold in batched)
-        return [Variant(tuple(plans), range(1, most + 1))]
+        return [Variant(tuple(plans), range(1, batch.most + 1))]
     chosen: dict[int, Plan] = {}
     for least, typical in _BATCHES:
-        if least <= most:
-            fold = with_batch(folds[0], min(typical, most), per_sample)
+        if least <= batch.most:
+            fold = batch.applied(folds[0], min(typical, batch.most))
             plan = best_plan(fold, least, gpu)
             earlier = [replace(each, tile=Tile(fold, each.tile.extents)) for each in chosen.values()][-1:]
             new, *old = (cycles(each, gpu) + _LAUNCH_CYCLES for each in (plan, *earlier))
             if not old or new < old[0] * (1 - _WORTH_A_KERNEL):
                 chosen[least] = plan
-    stops = [*list(chosen)[1:], most + 1]
+    stops = [*list(chosen)[1:], batch.most + 1]
     return [Variant((chosen[least],), range(least, stop)) for least, stop in zip(chosen, stops, strict=True)]

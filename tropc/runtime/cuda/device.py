@@ -49,13 +49,13 @@ class _Context(ctypes.Structure):
 
 
 class _LaunchTime(ctypes.Structure):
-    _fields_ = (("kernel", c_char_p), ("operation", c_int), ("runs", c_int), ("milliseconds", ctypes.c_float))
+    _fields_ = (("kernel", c_char_p), ("layer", c_int), ("runs", c_int), ("milliseconds", ctypes.c_float))
 
 
 @dataclass(frozen=True)
 class LaunchTime:
     kernel: str
-    operation: int
+    layer: int
     seconds: float
 
 
@@ -125,10 +125,10 @@ class CudaDevice:
         return self._on_host("invoke", batch, arrays)
 
     def time_launches(self, batch: int, arrays: Sequence[np.ndarray]) -> list[LaunchTime]:
-        """One run with an event between launches. `operation` is as in `tropc_launch_time`."""
+        """One run with an event between launches. `layer` is as in `tropc_launch_time`."""
         times = (_LaunchTime * self._functions["launch_count"]())()
         self._on_host("profile", batch, arrays, times)
-        return [LaunchTime(t.kernel.decode(), t.operation, t.milliseconds / 1e3) for t in times if t.runs]
+        return [LaunchTime(t.kernel.decode(), t.layer, t.milliseconds / 1e3) for t in times if t.runs]
 
     def bind(
         self, batch: int, addresses: Sequence[int], stream: int, refuse: Callable[[int], None], owners: object

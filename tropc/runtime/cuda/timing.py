@@ -5,17 +5,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
 
 import numpy as np
 
-from tropc.runtime.cuda.device import LaunchTime
 from tropc.runtime.cuda.driver import Gpu
 from tropc.runtime.cuda.network import CudaNetwork
 from tropc.runtime.timing import Timing, repeated, summary
-
-_CLOSING = -1  # the operation of the launches that copy results to the outputs
 
 
 @dataclass(frozen=True)
@@ -49,28 +44,15 @@ def time_on_gpu(gpu: Gpu, launch: Callable[[], None]) -> Timing:
         return summary(repeated(measure))
 
 
-def layers_of(
-    launches: Sequence[LaunchTime], layers: Sequence[dict[str, Any]], image: str
-) -> list[int | None]:
-    """Equal layers share kernels, so an operation goes to the first that is still waiting for its kernels."""
-    listed = [{name.removesuffix(f"_{image}") for name in layer["kernels"]} for layer in layers]
-    waiting = [set(kernels) for kernels in listed]
-    owners: list[int | None] = []
-    for operation, group in groupby(launches, lambda launch: launch.operation):
-        kernels, owner = [launch.kernel for launch in group], None
-        if operation != _CLOSING:
-            fitting = [number for number, own in enumerate(listed) if own.issuperset(kernels)]
-            owner = next((number for number in fitting if waiting[number] & {*kernels}), fitting[-1])
-            waiting[owner] -= {*kernels}
-        owners += [owner] * len(kernels)
-    return owners
-
-
 def time_kernels(network: CudaNetwork, batch: int, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
     """The median of each launch, in order."""
     arrays = [*inputs, *(np.empty(tensor.shape_at(batch), tensor.dtype) for tensor in network.outputs)]
     runs, image = repeated(lambda: network.launcher.time_launches(batch, arrays)), network.launcher.image
     return [
-        KernelTime(f"{times[0].kernel}_{image}", layer, statistics.median(each.seconds for each in times))
-        for layer, *times in zip(layers_of(runs[0], network.manifest.layers, image), *runs, strict=True)
+        KernelTime(
+            f"{times[0].kernel}_{image}",
+            None if times[0].layer < 0 else times[0].layer,
+            statistics.median(each.seconds for each in times),
+        )
+        for times in zip(*runs, strict=True)
     ]

@@ -21,7 +21,7 @@ typedef struct {
 } argument;
 
 typedef struct {
-  int kernel, operation;
+  int kernel, layer;
   unsigned threads;
   size_t samples, items, items_per_block, repeats;
   size_t least_batch, most_batch;
