@@ -24,6 +24,7 @@ __device__ __noinline__ int product(int a, int b) { return a * b; }
 __device__ __noinline__ int outer(int a, int b) { return product(a, b) + 1; }
 __device__ __noinline__ float larger_sum(float a, float b) { return fmaxf(a + b, a); }
 """
+INDEX_UNDER_DATA = "PRMT R3, R5, 0x7610, R0; VIADD R3, R3, 0x200"
 ROLLED = '_Pragma("unroll 1")'
 MULTIPLYING = {
     "floats": "f[i] = f[i] * f[i + 1];",
@@ -142,6 +143,13 @@ def audit_sass(text):
         ("@P0 MOV R0, R5; @P1 IMAD R2, R0, 0x7, RZ; @P2 LDS R3, [R2]; STS [R5], R2", True),
         ("PRMT R3, R0, 0x5410, R5; IDP.2A.LO.U16.U8 R2, R3, R6, RZ; @P0 EXIT; STS [R2], R0", False),
         ("PRMT R3, R0, 0x5410, R5; IDP.2A.LO.U16.U8 R2, R3, R6, RZ; @P0 EXIT; STS [R2], R2", True),
+        (f"{INDEX_UNDER_DATA}; LOP3.LUT R2, R3, 0xffff, RZ, 0xc0, !PT; IMAD R2, R2, 0x7, RZ", False),
+        (f"{INDEX_UNDER_DATA}; LOP3.LUT R2, R3, 0x1ffff, RZ, 0xc0, !PT; IMAD R2, R2, 0x7, RZ", True),
+        (f"{INDEX_UNDER_DATA}; PRMT R2, R3, 0x9910, RZ; IMAD R2, R2, 0x7, RZ", False),
+        (f"{INDEX_UNDER_DATA}; PRMT R2, RZ, 0x0060, R3; IMAD R2, R2, 0x7, RZ", True),
+        (f"{INDEX_UNDER_DATA}; SHF.R.U32.HI R2, RZ, 0x10, R3; IMAD R2, R2, 0x7, RZ", True),
+        ("PRMT R3, R0, 0x7610, R5; SHF.R.U32.HI R2, RZ, 0x10, R3; IMAD R2, R2, 0x7, RZ", False),
+        ("PRMT R3, R0, 0x7610, R5; VIADD R3, R3, 0x9; PRMT R2, R3, 0x7732, RZ; IMAD R2, R2, 0x7, RZ", True),
         ("EXIT; IMAD R2, R4, R5, RZ", True),
     ],
 )

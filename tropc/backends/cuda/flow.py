@@ -14,6 +14,8 @@ from tropc.backends.audit import FunctionAudit
 # Stands for whatever lies outside the registers. It is always marked, and loads read it.
 OUTSIDE = 1
 _EVERYTHING = -1
+# Pairs of registers read, and the registers written from them.
+Flows = tuple[tuple[int, int], ...]
 
 
 class Registers(dict[str, int]):
@@ -46,6 +48,8 @@ class Step(NamedTuple):
     guard: int = 0
     # What it multiplies or divides. An addend is no factor.
     factors: tuple[Operand, ...] = ()
+    # What each half of the result comes from, if that is less than all of `reads`.
+    halves: Flows = ()
     # What a load or store reads to find its place. That is not among `reads`.
     address: int = 0
     # Whether its factors can seem to hold their registers' earlier contents, though those play no part.
@@ -77,24 +81,26 @@ class _Marks:
     def under(self, guard: int) -> int:
         return self.marked & ~self.excused.get(guard, 0)
 
-    def write(self, reads: int, writes: int, guard: int) -> None:
-        is_marked = reads & self.under(guard)
-        spared = writes & ~self.under(-guard) if guard else 0
+    def write(self, flows: Flows, writes: int, guard: int) -> None:
+        visible, marked = self.under(guard), 0
+        for reads, part in flows:
+            if reads & visible:
+                marked |= part
+        # A choice between two values is as marked as either, and as the predicate that chooses.
+        spoiled = writes if abs(guard) & self.marked else marked
+        spared = writes & ~self.under(-guard)
         if self.excused:
             self.excused = {
                 other: left
                 for other, registers in self.excused.items()
-                if (left := registers & ~writes if is_marked or abs(guard) & self.marked else registers)
-                and not abs(other) & writes
+                if (left := registers & ~spoiled) and not abs(other) & writes
             }
         if not guard:
-            self.marked = self.marked | writes if is_marked else self.marked & ~writes
+            self.marked = self.marked & ~writes | marked
             return
-        # A choice between two values is as marked as either, and as the predicate that chooses.
-        cleared = 0 if is_marked or abs(guard) & self.marked else spared
-        self.marked = (self.marked | writes) & ~cleared
+        self.marked = (self.marked | writes) & ~(spared & ~spoiled)
         if not abs(guard) & writes:
-            for case, registers in ((guard, 0 if is_marked else writes), (-guard, spared)):
+            for case, registers in ((guard, writes & ~marked), (-guard, spared)):
                 self.excused[case] = self.excused.get(case, 0) | registers & self.marked
 
     def joined(self, other: "_Marks") -> "_Marks":
@@ -104,10 +110,10 @@ class _Marks:
         return _Marks(marked, {guard: registers for guard, registers in excused.items() if registers})
 
 
-def _spread(steps: Sequence[Step], sources: Sequence[int], at_entry: int) -> dict[int, int]:
+def _spread(steps: Sequence[Step], flows: Sequence[Flows], at_entry: int) -> dict[int, int]:
     """The marked registers before each step that has factors and can be reached.
 
-    A step marks what it writes if one of its `sources` is marked, on any path.
+    Each of a step's `flows` marks what it writes if what it reads is marked, on any path.
     """
     targets = {target for step in steps for target in step.jumps}
     entries, waiting, found = {0: _Marks(at_entry, {})}, [0], {}
@@ -119,7 +125,7 @@ def _spread(steps: Sequence[Step], sources: Sequence[int], at_entry: int) -> dic
             if step.factors:
                 found[index] = marks.under(step.guard)
             if step.writes:
-                marks.write(sources[index], step.writes, step.guard)
+                marks.write(flows[index], step.writes, step.guard)
             if step.jumps or not step.continues or index + 1 in targets or index + 1 == len(steps):
                 break
             index += 1
@@ -156,14 +162,14 @@ def audit_steps(name: str, steps: Sequence[Step]) -> FunctionAudit:
         if step.factors and all(factor.scale for factor in step.factors)
     }
     if suspects:
-        data = _spread(steps, [step.reads for step in steps], OUTSIDE)
+        data = _spread(steps, [step.halves or ((step.reads, step.writes),) for step in steps], OUTSIDE)
         suspects = {
             index: factors
             for index, factors in suspects.items()
             if any(factor.reads & data.get(index, _EVERYTHING) for factor in factors)
         }
     if suspects:
-        arbitrary = _spread(steps, [step.scale for step in steps], _EVERYTHING)
+        arbitrary = _spread(steps, [((step.scale, step.writes),) for step in steps], _EVERYTHING)
         audit.multiplies.update(
             steps[index].mnemonic
             for index, factors in suspects.items()

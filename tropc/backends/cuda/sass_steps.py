@@ -56,6 +56,11 @@ _STACK_SLOT = re.compile(r"\[R1(?:\+(-?0x[0-9a-f]+))?\]")
 # Bank 0 holds the arguments, 2 the compiler's literals and 4 addresses. Others hold `__constant__` data.
 _CONSTANT_DATA = re.compile(r"c\[(?!0x[024]\])|cx\[")
 _PREDICATES_PER_FILE = 7
+# The assembler may keep a 16-bit index in one half of a register, and data in the other.
+_HALVES = (" low", " high")
+_HALF_BY_HALF = re.compile(r"U?(MOV|SEL|LOP3\.LUT)|IMAD\.MOV\.U32|.*16x2.*")
+_CARRIES_UPWARDS = re.compile(r"U?(IADD3?|VIADD)|IMAD\.(IADD|MOV)")
+_AND = "0xc0"  # LOP3's table for its first two operands
 
 
 def _count_results(opcode: str, operands: Sequence[str]) -> int:
@@ -132,9 +137,10 @@ class _Reader:
             return literal(int(text, 16))
         reads = self._set(
             [
-                f"{file}{int(number) + offset}"
+                f"{file}{int(number) + offset}{half}"
                 for file, number in _REGISTER.findall(text)
                 for offset in range(1 if "P" in file or "[" in text else width)
+                for half in (("",) if "P" in file else _HALVES)
             ]
         )
         if _REGISTER.fullmatch(text.removeprefix("-").removesuffix(".reuse")):
@@ -143,6 +149,28 @@ class _Reader:
 
     def _union(self, operands: Sequence[str], width: int) -> int:
         return reduce(or_, [self._operand(text, width).reads for text in operands], 0)
+
+    def _halves_of(self, text: str) -> list[int]:
+        register = _REGISTER.search(text)
+        if register and "R" in register[1] and "[" not in text:
+            return [self.registers[register[0] + half] for half in _HALVES]
+        return [self._operand(text).reads] * 2
+
+    def _sources_by_half(self, mnemonic: str, sources: Sequence[str]) -> list[int]:
+        """What the low and the high half of a one-register result read, or nothing if both read it all."""
+        if mnemonic in ("PRMT", "UPRMT") and _INTEGER.fullmatch(sources[1]):
+            halves, selector = self._halves_of(sources[0]) + self._halves_of(sources[2]), int(sources[1], 16)
+            return [halves[selector >> at + 1 & 3] | halves[selector >> at + 5 & 3] for at in (0, 8)]
+        if mnemonic.endswith("32.HI") and mnemonic.startswith("SHF.R") and sources[:2] == ["RZ", "0x10"]:
+            return [self._halves_of(sources[2])[1]] * 2
+        carries = _CARRIES_UPWARDS.fullmatch(mnemonic)
+        if not carries and not _HALF_BY_HALF.fullmatch(mnemonic):
+            return []
+        low, high = (reduce(or_, parts) for parts in zip(*map(self._halves_of, sources), strict=True))
+        if "LOP3" in mnemonic and sources[3] == _AND and _INTEGER.fullmatch(sources[1]):
+            mask = int(sources[1], 16)
+            return [low if mask & 0xFFFF else 0, high if mask >> 16 else 0]
+        return [low, high | low if carries else high]
 
     def _jump(self, instruction: Instruction, step: Step) -> Step:
         if instruction.opcode == "EXIT":
@@ -218,6 +246,9 @@ class _Reader:
             reads, writes = (reads, predicates) if operands[0] == file else (reads | predicates, writes)
         scale = self._operand(sources[0]).scale if opcode in _MOVES and result_width == 1 else OUTSIDE
         step = Step(step.mnemonic, reads, writes, scale, step.guard, address=self._union(places, 1))
+        is_one_register = result_width == 1 and writes and writes == sum(self._halves_of(operands[0]))
+        if is_one_register and (by_half := self._sources_by_half(step.mnemonic, sources)):
+            step = step._replace(halves=tuple(zip(by_half, self._halves_of(operands[0]), strict=True)))
         if opcode in _INTEGER_PRODUCTS or opcode in _PRODUCTS_WITH_ADDEND or opcode in _OTHER_PRODUCTS:
             # Short of predicates, the assembler recomputes them between the steps of one guarded access. And
             # it packs indices for IDP beside bytes of any register that is at hand.
