@@ -17,12 +17,12 @@ from tropc.frontend.shapes import ShapeOption
 from tropc.ir.counts import count
 from tropc.ir.graph import Graph
 from tropc.naming import bundle_name
-from tropc.pipeline import load_graph
+from tropc.pipeline import load_approximated
+from tropc.precision.options import InputRange, Numerics
 from tropc.publishing import check_destination, publish
 from tropc.runtime.manifest import FILE_NAME, Manifest, digest, write_manifest
+from tropc.samples import Samples
 from tropc.version import __version__
-
-PRECISIONS = ("fp32",)
 
 
 def _layers(graph: Graph, built: Built) -> list[dict[str, Any]]:
@@ -44,7 +44,14 @@ def _bundle_files(name: str, target: Target | GpuTarget) -> list[str]:
     return cuda_host.bundle_files(name) if isinstance(target, GpuTarget) else glue.bundle_files(name)
 
 
-def _build(graph: Graph, name: str, target: Target | GpuTarget, precision: str, folder: Path) -> Manifest:
+def _build(
+    graph: Graph,
+    name: str,
+    target: Target | GpuTarget,
+    precision: str,
+    accuracy: dict[str, Any] | None,
+    folder: Path,
+) -> Manifest:
     inputs, outputs = ([describe_port(port) for port in ports] for ports in (graph.inputs, graph.outputs))
     if isinstance(target, GpuTarget):
         built = build_for_gpu(graph, name, target, inputs, outputs, folder)
@@ -71,19 +78,25 @@ def _build(graph: Graph, name: str, target: Target | GpuTarget, precision: str, 
         multiplying_kernels=built.multiplying,
         source_weights=graph.source_weights,
         files={file: digest((folder / file).read_bytes()) for file in _bundle_files(name, target)},
+        accuracy=accuracy,
     )
     write_manifest(manifest, folder)
     return manifest
 
 
 def write_bundle(
-    graph: Graph, name: str, target: Target | GpuTarget, folder: Path, precision: str = "fp32"
+    graph: Graph,
+    name: str,
+    target: Target | GpuTarget,
+    folder: Path,
+    precision: str = "fp32",
+    accuracy: dict[str, Any] | None = None,
 ) -> Manifest:
     files = [*_bundle_files(name, target), FILE_NAME]
     try:
         check_destination(folder, files)
         with tempfile.TemporaryDirectory(prefix="tropc-") as work:
-            manifest = _build(graph, name, target, precision, Path(work))
+            manifest = _build(graph, name, target, precision, accuracy, Path(work))
             publish(Path(work), files, folder)
     except OSError as error:
         raise TropcError(f"cannot write the bundle {folder}: {error}") from error
@@ -100,19 +113,22 @@ def compile(
     name: str | None = None,
     shape: ShapeOption = None,
     precision: str = "fp32",
+    calibrate: Samples | None = None,
+    input_range: InputRange | None = None,
+    mul_free: bool = False,
 ) -> Manifest:
     """Compile an ONNX file into the folder `output`, by default one named after the bundle.
 
-    `shape` fixes symbolic input sizes, as {"x": (1, 3, 32, 32)} or "x=1,3,32,32".
+    `shape` fixes symbolic input sizes, as {"x": (1, 3, 32, 32)} or "x=1,3,32,32". An integer `precision` needs
+    `calibrate`, which is a file of samples, an array or arrays by input name; or `input_range`, as (0, 1) or
+    "0:1".
     """
     if not isinstance(model, str | PathLike):
         raise TropcError(
             f"compile takes the path of an ONNX file, not a {type(model).__name__}; save or export it first"
         )
-    if precision not in PRECISIONS:
-        raise TropcError(
-            f"--precision: {precision!r} is not available. The precisions are {', '.join(PRECISIONS)}."
-        )
+    numerics = Numerics.of(precision, calibrate, input_range, mul_free)
     name = bundle_name(name, Path(model).stem)
-    chosen, graph = select_target(target, cpu, host), load_graph(model, shape)
-    return write_bundle(graph, name, chosen, Path(name if output is None else output), precision)
+    chosen = select_target(target, cpu, host)
+    graph, accuracy = load_approximated(model, shape, numerics)
+    return write_bundle(graph, name, chosen, Path(name if output is None else output), precision, accuracy)

@@ -26,6 +26,14 @@ def _reductions(op: Contraction) -> str:
     )
 
 
+def _arithmetic(ops: Sequence[Operation]) -> dict[str, Any]:
+    """Of a layer whose contractions are on integers, or are shifts and adds."""
+    contractions = [op for op in ops if isinstance(op, Contraction)]
+    bits = [8 * op.x.dtype.itemsize for op in contractions if op.x.dtype.kind == "i"]
+    terms = [op.arithmetic.powers.terms for op in contractions if op.arithmetic.powers]
+    return ({"precision": f"int{max(bits)}"} if bits else {}) | ({"terms": max(terms)} if terms else {})
+
+
 def describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
     tropical = [op for op in ops if isinstance(op, Contraction) and op.arithmetic.combine == "add"]
     constants = {value for op in ops for value in op.inputs if value.data is not None}
@@ -34,6 +42,7 @@ def describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
         "op": ops[0].kind,
         "reductions": ", ".join(map(_reductions, tropical)) or None,
         "fused": list(dict.fromkeys(kind for op in ops for kind in op.fused if kind != op.kind)),
+        **_arithmetic(ops),
         "shape": list(ops[-1].output.shape),
         "counts": count(ops),
         "weight_bytes": sum(value.nbytes for value in constants),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
+from typing import Any
 
 from tropc.errors import TropcError
 from tropc.frontend.batching import import_batched
@@ -18,6 +19,8 @@ from tropc.passes.fold_affine import fold_affine
 from tropc.passes.fuse import fuse
 from tropc.passes.lifting import lift
 from tropc.passes.sink_broadcasts import sink_broadcasts
+from tropc.precision.choice import approximate
+from tropc.precision.options import Numerics
 
 
 @contextmanager
@@ -35,11 +38,27 @@ def _lifted(graph: Graph) -> Graph:
     return graph if distributed is graph else lift(replace(distributed, near_misses=()))
 
 
-def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
+def load_unfused(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
     model = read_model(path)
     with _naming(path):
         model = inline_other_functions(model) if model.functions else model
         shapes = input_shapes(model.graph, shape)
         graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
     graph = replace(graph, source_weights=fingerprint(model))
-    return fuse(fold_affine(sink_broadcasts(_lifted(graph))))
+    return sink_broadcasts(_lifted(graph))
+
+
+def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
+    return fuse(fold_affine(load_unfused(path, shape)))
+
+
+def load_approximated(
+    path: str | PathLike[str], shape: ShapeOption, numerics: Numerics
+) -> tuple[Graph, dict[str, Any] | None]:
+    """The graph under `--precision` and `--mul-free`, and the manifest's account of what they changed."""
+    if numerics.is_exact:
+        return load_graph(path, shape), None
+    graph = fold_affine(load_unfused(path, shape), keep_powers=numerics.mul_free)
+    with _naming(path):
+        graph, accuracy = approximate(graph, numerics)
+    return fuse(graph), accuracy

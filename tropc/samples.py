@@ -1,19 +1,22 @@
 """Inputs to try a model on: seeded random ones, or those of a file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 
 import numpy as np
 
 from tropc.errors import TropcError
-from tropc.runtime.arrays import read_inputs
+from tropc.runtime.arrays import as_input, read_inputs
 from tropc.runtime.manifest import Tensor
 
 Sample = list[np.ndarray]
+Samples = str | PathLike[str] | np.ndarray | Mapping[str, np.ndarray]
 
 # Small inputs let the weights decide each winner; large ones let every tap win somewhere.
 _SCALES = (0.1, 1.0, 10.0, 100.0)
 _BATCH = 2
+# How many of `samples_within` a bundle is verified on.
+VERIFIED_SAMPLES = 4
 
 
 def _random_array(random: np.random.Generator, tensor: Tensor, batch: int, scale: float | None) -> np.ndarray:
@@ -39,10 +42,42 @@ def random_samples(inputs: Sequence[Tensor], *, non_finite: bool) -> Iterator[Sa
         yield sample
 
 
-def file_samples(path: str | PathLike[str], inputs: Sequence[Tensor]) -> Iterator[Sample]:
+def samples_within(inputs: Sequence[Tensor], ranges: Sequence[Sequence[float] | None]) -> Iterator[Sample]:
+    """Endless, and uniform over each input's range. Without one, floats are standard normal."""
+    random = np.random.default_rng(0)
+
+    def draw(tensor: Tensor, ends: Sequence[float] | None) -> np.ndarray:
+        if ends is None or may_be_indices(tensor):
+            return _random_array(random, tensor, 1, float(tensor.dtype == "float32"))
+        values = random.uniform(ends[0], ends[1], tensor.shape)
+        return np.asarray(values if tensor.dtype == "float32" else np.rint(values), tensor.dtype)
+
+    while True:
+        yield list(map(draw, inputs, ranges))
+
+
+def may_be_indices(tensor: Tensor) -> bool:
+    return np.dtype(tensor.dtype).kind in "iu" and np.dtype(tensor.dtype).itemsize > 2
+
+
+def _arrays(samples: Samples, inputs: Sequence[Tensor]) -> tuple[str, list[np.ndarray]]:
+    """What to call them in a refusal, and an array for each input."""
+    if isinstance(samples, str | PathLike):
+        return str(samples), read_inputs(samples, inputs)
+    source, names = "the samples", [tensor.name for tensor in inputs]
+    named = samples if isinstance(samples, Mapping) else dict.fromkeys(names[:1], samples)
+    if not set(names) <= set(named):
+        raise TropcError(f"the model's inputs are {names}. Give the samples as a dict with those keys.")
+    try:
+        return source, [as_input(np.asarray(named[tensor.name]), tensor, source) for tensor in inputs]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TropcError(f"the samples are not an array: {error}") from error
+
+
+def given_samples(samples: Samples, inputs: Sequence[Tensor]) -> Iterator[Sample]:
     """Each array is one input, or several, stacked on a new leading axis or joined along the first."""
-    stacks = []
-    for array, tensor in zip(read_inputs(path, inputs), inputs, strict=True):
+    (path, arrays), stacks = _arrays(samples, inputs), []
+    for array, tensor in zip(arrays, inputs, strict=True):
         shape = tuple(tensor.shape)
         joined = (
             array.ndim == len(shape) and array.shape[1:] == shape[1:] and array.size % np.prod(shape) == 0

@@ -1,7 +1,10 @@
 """Compare a bundle with the file that it was compiled from, trusting nothing else of tropc."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from os import PathLike
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +13,22 @@ from tropc.frontend.fingerprint import fingerprint
 from tropc.frontend.loading import read_model
 from tropc.frontend.oracle import Oracle
 from tropc.runtime import Network, load
-from tropc.runtime.manifest import DamagedFileError, read_intact_file, read_manifest
+from tropc.runtime.manifest import DamagedFileError, Manifest, read_intact_file, read_manifest
 from tropc.runtime.network import IndexOutOfRangeError
-from tropc.samples import Sample, file_samples, random_samples
+from tropc.samples import (
+    VERIFIED_SAMPLES,
+    Sample,
+    given_samples,
+    may_be_indices,
+    random_samples,
+    samples_within,
+)
 
 # Every value may be off by this share of its own magnitude and of a typical one.
-RELATIVE_TOLERANCE = {"fp32": 1e-6}
+RELATIVE_TOLERANCE = 1e-6
+# Under --precision or --mul-free, a value may be off by this share of the largest, or by a multiple of the
+# error that the compile measured; but never by more than a guaranteed bound.
+APPROXIMATE_TOLERANCE, _MEASURED_MULTIPLE = {"fp32": 0.005, "int16": 0.005, "int8": 0.05}, 3
 # How much rounding the model itself makes of a value is found by disturbing inputs and weights by this share.
 JITTER = 3e-7
 # A float may be off by a multiple of what it moved. Stronger trials follow before one is called wrong.
@@ -25,6 +38,9 @@ _ASSUMED_NOISE = 2e-6
 # Where a function saturates, no disturbance moves it, yet libraries differ in its last bit. So this share of
 # integers that come from floats may be off by one.
 _RARE = 1e-4
+
+Arrays, Feeds = list[np.ndarray], dict[str, np.ndarray]
+Expected = Callable[[Feeds], Arrays]
 
 
 @dataclass
@@ -93,29 +109,16 @@ def _record(comparison: OutputComparison, got: np.ndarray, want: np.ndarray, tol
     comparison.error, comparison.tolerance = float(errors[worst]), float(tolerances[worst])
 
 
-@np.errstate(all="ignore")
-def _check_sample(network: Network, oracle: Oracle, sample: Sample, result: Verification) -> None:
-    gots, feeds = list(map(_widened, network.run(sample))), dict(zip(oracle.input_names, sample, strict=True))
-    non_finite = oracle.has_nan_weights or not all(np.isfinite(array).all() for array in (*sample, *gots))
-
-    def expected(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-        return list(map(_widened, oracle.run(feeds, non_finite=non_finite)))
-
-    wants, random = expected(feeds), np.random.default_rng(result.samples)
-    result.samples += 1
-    for comparison, got, want in zip(result.outputs, gots, wants, strict=True):
-        if got.shape != want.shape:
-            result.problems.append(f"output {comparison.name!r} is {list(got.shape)}, not {list(want.shape)}")
-            return
-
-    feeds |= oracle.weights
+def _rounding_tolerances(
+    network: Network, expected: Expected, feeds: Feeds, gots: Arrays, wants: Arrays, seed: int
+) -> Arrays:
+    """What the model's own rounding can explain. `feeds` includes the weights."""
     assumed = 0 if any(array.dtype.kind == "f" for array in feeds.values()) else _ASSUMED_NOISE
-    floats = [np.dtype(tensor.dtype).kind == "f" for tensor in network.outputs]
+    floats, random = [tensor.dtype == "float32" for tensor in network.outputs], np.random.default_rng(seed)
     noises = [
         np.full(want.shape, assumed * is_float * _magnitudes(want).max(initial=0))
         for want, is_float in zip(wants, floats, strict=True)
     ]
-    relative = RELATIVE_TOLERANCE[network.manifest.precision]
     for trial in range(1, _MOST_TRIALS + 1):
         strength = 2 ** (max(0, trial - _TRIALS) / 2)
         nearby = expected(
@@ -126,17 +129,82 @@ def _check_sample(network: Network, oracle: Oracle, sample: Sample, result: Veri
             np.maximum(noise, _magnitudes(near - want) / (strength if is_float else 1))
             for noise, near, want, is_float in zip(noises, nearby, wants, floats, strict=True)
         ]
-        tolerances = [_tolerance(*each, relative) for each in zip(floats, wants, noises, strict=True)]
+        tolerances = [
+            _tolerance(*each, RELATIVE_TOLERANCE) for each in zip(floats, wants, noises, strict=True)
+        ]
         if trial >= _TRIALS and not any(map(_wrong, gots, wants, tolerances)):
             break
-    for comparison, got, want, tolerance, is_float in zip(
-        result.outputs, gots, wants, tolerances, floats, strict=True
-    ):
-        if not is_float and not assumed and _wrong(got, want, tolerance) <= want.size * _RARE:
-            tolerance = np.maximum(tolerance, 1)
+    return [
+        np.maximum(tolerance, 1)
+        if not is_float and not assumed and _wrong(got, want, tolerance) <= want.size * _RARE
+        else tolerance
+        for got, want, tolerance, is_float in zip(gots, wants, tolerances, floats, strict=True)
+    ]
+
+
+def _approximation_tolerances(manifest: Manifest, wants: Arrays, *, is_random: bool) -> Arrays:
+    """What --precision and --mul-free may change, given what the compile reported."""
+    assert manifest.accuracy
+
+    def tolerance(reported: dict[str, Any], want: np.ndarray) -> np.ndarray:
+        largest = _magnitudes(want).max(initial=0)
+        measured = reported["random_error" if is_random else "error"]
+        allowed = max(_MEASURED_MULTIPLE * measured, APPROXIMATE_TOLERANCE[manifest.precision] * largest)
+        bound = np.inf if reported["error_bound"] is None else reported["error_bound"]
+        return np.full(want.shape, min(allowed, bound + _ASSUMED_NOISE * largest))
+
+    return list(map(tolerance, manifest.accuracy["outputs"], wants))
+
+
+def _clamped(sample: Sample, manifest: Manifest) -> Sample:
+    """As an integer bundle sees it."""
+    if manifest.precision == "fp32" or not manifest.accuracy:
+        return sample
+    return [
+        array if may_be_indices(tensor) else np.clip(array, *ends).astype(array.dtype)
+        for array, tensor, ends in zip(
+            sample, manifest.inputs, manifest.accuracy["input_ranges"], strict=True
+        )
+    ]
+
+
+@np.errstate(all="ignore")
+def _check_sample(
+    network: Network, oracle: Oracle, sample: Sample, is_random: bool, result: Verification
+) -> None:
+    gots, sample = list(map(_widened, network.run(sample))), _clamped(sample, network.manifest)
+    feeds = dict(zip(oracle.input_names, sample, strict=True))
+    non_finite = oracle.has_nan_weights or not all(np.isfinite(array).all() for array in (*sample, *gots))
+
+    def expected(feeds: Feeds) -> Arrays:
+        return list(map(_widened, oracle.run(feeds, non_finite=non_finite)))
+
+    wants, seed = expected(feeds), result.samples
+    result.samples += 1
+    for comparison, got, want in zip(result.outputs, gots, wants, strict=True):
+        if got.shape != want.shape:
+            result.problems.append(f"output {comparison.name!r} is {list(got.shape)}, not {list(want.shape)}")
+            return
+
+    if network.manifest.accuracy:
+        tolerances = _approximation_tolerances(network.manifest, wants, is_random=is_random)
+    else:
+        tolerances = _rounding_tolerances(network, expected, feeds | oracle.weights, gots, wants, seed)
+    for comparison, got, want, tolerance in zip(result.outputs, gots, wants, tolerances, strict=True):
         _record(comparison, got, want, tolerance)
         if _wrong(got, want, np.array(np.finfo(np.float32).max, float) * 2):
             result.problems.append(f"output {comparison.name!r} differs in which values are NaN or infinite")
+
+
+def _samples(manifest: Manifest, oracle: Oracle, inputs: str | PathLike[str] | None) -> Iterator[Sample]:
+    if inputs is not None:
+        return given_samples(inputs, manifest.inputs)
+    if manifest.accuracy:
+        return islice(samples_within(manifest.inputs, manifest.accuracy["input_ranges"]), VERIFIED_SAMPLES)
+    # Past an ordinary layer, one non-finite input leaves nothing but NaN to compare.
+    return random_samples(
+        manifest.inputs, non_finite=manifest.multiplication_free and oracle.judges_infinities
+    )
 
 
 def verify(
@@ -167,16 +235,9 @@ def verify(
         raise TropcError(
             "the bundle has {} inputs and {} outputs, but the model has {} and {}".format(*counts)
         )
-    if inputs is None:
-        # Past an ordinary layer, one non-finite input leaves nothing but NaN to compare.
-        samples = random_samples(
-            network.inputs, non_finite=manifest.multiplication_free and oracle.judges_infinities
-        )
-    else:
-        samples = file_samples(inputs, network.inputs)
-    for sample in samples:
+    for sample in _samples(manifest, oracle, inputs):
         try:
-            _check_sample(network, oracle, sample, result)
+            _check_sample(network, oracle, sample, inputs is None, result)
         except IndexOutOfRangeError:
             if inputs is not None:
                 raise

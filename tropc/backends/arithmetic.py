@@ -58,7 +58,7 @@ def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> 
 class Dialect:
     """What differs between code generators."""
 
-    # Add, subtract or multiply, given as a TIR node.
+    # Add, subtract, multiply or shift left, given as a TIR node.
     wrapping: Callable[[Callable[[Expr, Expr], Expr], Vector, Vector], Vector]
     # The functions that are called by name, on float32 alone.
     on_floats: Mapping[str, Callable[..., Vector]]
@@ -129,6 +129,13 @@ def _functions(dialect: Dialect) -> dict[str, Callable[..., Vector]]:
         "where": Vector.select,
         "negative": partial(_negative, dialect),
         "absolute": partial(_absolute, dialect),
+        "shift_left": partial(dialect.wrapping, tirx.LShift),
+        "shift_right": operator.rshift,
+        "bitwise_and": lambda a, b: a.apply(tirx.bitwise_and, b),
+        "bitwise_or": lambda a, b: a.apply(tirx.bitwise_or, b),
+        "bitwise_xor": lambda a, b: a.apply(tirx.bitwise_xor, b),
+        "as_int32": lambda a: a.reinterpret("int32"),
+        "as_float32": lambda a: a.reinterpret("float32"),
         "and": operator.and_,
         "or": operator.or_,
         "not": operator.invert,

@@ -14,6 +14,7 @@ from tropc.ir.program import kernels_of
 from tropc.passes.lower import lower
 from tropc.passes.pack_constants import pack_constants
 from tropc.passes.plan_memory import plan_memory
+from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 
 
@@ -36,6 +37,7 @@ def build_for_cpu(
 ) -> Built:
     from tropc.backends.codegen import write_object  # TVM takes seconds to load, so refusals come first
 
+    graph = in_words(graph, target.unit)
     program, constants = pack_constants(lower(graph, target.unit))
     arena, symbols, sets = plan_memory(program), Symbols(name, program), target.instruction_sets
     objects = {f"{each.name}.o": each for each in sets}

@@ -75,6 +75,8 @@ def _statements(
                 yield f"else {call(step.fast)}"
             else:
                 yield call(step)
+                if step.refuses_nan:
+                    yield f"if ({step.reports_to} & TROPC_NAN) return TROPC_NAN_INPUT;"
                 if step.checks_indices:
                     yield f"if (*{addresses[next(iter(step.buffers))]}) return TROPC_INDEX_OUT_OF_RANGE;"
 

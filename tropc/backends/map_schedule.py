@@ -15,6 +15,7 @@ from tropc.backends.loads import cover, load_row, load_transposed
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import FLOAT32
 from tropc.ir.program import Assignment, Special
 from tropc.ir.view import Buffer, View
 from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two, move_width
@@ -116,8 +117,9 @@ def assignment_loops(
                 (vectors[row], v.buffer.dtype) for vectors, (v, _) in zip(loaded, sources, strict=True)
             ]
             value = compute(block, assignment.expression, operands, width, unit)
-            if scanner:
-                scanner.include(block, value)
+            for vector, dtype in operands:
+                if scanner and dtype == FLOAT32:
+                    scanner.include(block, vector)
             if assignment.target:
                 start = tir.position(indices, assignment.target.strides) + row * assignment.target.strides[-2]
                 block.add(tir.store(target, start, value))

@@ -16,8 +16,8 @@ from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
+from tropc.backends.word_tile import word_tile
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32
 from tropc.ir.program import Nest
 from tropc.ir.view import Buffer, row_major_strides
 from tropc.passes.tiling import tile_regions, vector_count
@@ -43,7 +43,11 @@ def _unrolled_taps(tile: Nest, unit: VectorUnit) -> int:
     """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
     if tile.careful:
         return 0
-    cells = math.prod(tile.shape[:2]) * len(tile.bunch)
+    cells = (
+        math.prod(tile.shape[:2])
+        * len(tile.bunch)
+        * (powers.terms + 1 if (powers := tile.arithmetic.powers) else 1)
+    )
     # Given a whole window at once, a scheduler for in-order cores starts more loads than there are registers.
     whole = tile.has_two_stages or not (tile.channels or unit.hoists_sums)
     most = len(tile.taps) if whole else min(1, len(tile.taps))
@@ -122,26 +126,35 @@ def _prefetching(reduction: Stmt, region: Nest, weights: TirBuffer, indices: lis
     return tirx.stmt_seq(*map(with_prefetches, tirx.stmt_list(reduction)))
 
 
+def _reduction(block: Block, tile: Nest, starts: list[Expr], result: TirBuffer, unit: VectorUnit) -> Stmt:
+    """Reduces one tile into `result`. `starts` point to its operands, which are declared in `block`."""
+    if tile.is_on_words:
+        return word_tile(tile, list(map(block.memory_at, starts)), result, _unrolled_taps(tile, unit), unit)
+    function = _schedule(tile, unit)
+    for parameter, start in zip(function.params, [*starts, tir.address(result, 0)], strict=True):
+        block.add(tirx.DeclBuffer(parameter, data=start))
+    return function.body
+
+
 def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
     axis, lanes = region.vector_axis, unit.lanes
     rows, width = region.shape[axis - 1 : axis + 1]
     vectors = vector_count(width, unit)
     tile = _one_tile(region, unit)
-    *operand_parameters, result_parameter = (function := _schedule(tile, unit)).params
 
     outside = Block()
     target, *extras = ((view, outside.declare(view, pointers)) for view in (region.target, *region.extras))
     operands = [(view, outside.declare(view, pointers)) for view in region.reduced_views]
 
+    types = [region.total_type, *(view.buffer.dtype for view in region.extras)]
+
     def one_tile(indices: list[Expr]) -> Stmt:
         block = Block()
-        result = block.local(rows * vectors * lanes, "float32")
-        block.add(tirx.DeclBuffer(result_parameter, data=tir.address(result, 0)))
-        for parameter, (view, memory) in zip(operand_parameters, operands, strict=True):
-            block.add(
-                tirx.DeclBuffer(parameter, data=tir.address(memory, tir.position(indices, view.strides)))
-            )
-        block.add(_prefetching(function.body, region, operands[1][1], indices))
+        result = block.local(rows * vectors * lanes, region.total_type.name)
+        starts = [tir.address(memory, tir.position(indices, view.strides)) for view, memory in operands]
+        block.add(
+            _prefetching(_reduction(block, tile, starts, result, unit), region, operands[1][1], indices)
+        )
 
         for row in range(rows):
             for start in range(0, width, lanes):
@@ -150,7 +163,7 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
                 values += [
                     tir.load(m, tir.position(here, v.strides), lanes, int(v.varies(axis))) for v, m in extras
                 ]
-                value = compute(block, region.epilogue, [(value, FLOAT32) for value in values], lanes, unit)
+                value = compute(block, region.epilogue, list(zip(values, types, strict=True)), lanes, unit)
                 stored = value if count == lanes else tir.shuffle([value], range(count))
                 block.add(tir.store(target[1], tir.position(here, target[0].strides), stored))
         return block.finish()

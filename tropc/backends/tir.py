@@ -107,6 +107,14 @@ def loops(extents: Sequence[int], body: Callable[[list[Expr]], Stmt]) -> Stmt:
     return loop(extents[0], lambda outer: loops(extents[1:], lambda inner: body([outer, *inner])))
 
 
+def unrolled(extents: Sequence[int], body: Callable[[list[Expr]], Stmt]) -> Stmt:
+    indices = [tirx.Var("u", "int32") for _ in extents]
+    statement = body(indices)
+    for index, extent in zip(reversed(indices), reversed(extents), strict=True):
+        statement = tirx.For(index, 0, extent, tirx.ForKind.UNROLLED, statement)
+    return statement
+
+
 class Block:
     """A sequence of statements, and the names that they introduce."""
 

@@ -62,14 +62,39 @@ def compile_(
         str | None, typer.Option(help="Prefix of files and C symbols. By default, the file's stem.")
     ] = None,
     shape: Shape = None,
-    precision: Annotated[str, typer.Option(help="The arithmetic: fp32.")] = "fp32",
+    precision: Annotated[str, typer.Option(help="The arithmetic: fp32, int16 or int8.")] = "fp32",
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="SAMPLES",
+            help="Typical inputs, .npy or .npz, from which integer ranges follow.",
+            readable=False,
+        ),
+    ] = None,
+    input_range: Annotated[
+        str | None,
+        typer.Option(metavar="LO:HI", help="The inputs' range, in place of samples. Bounds the error."),
+    ] = None,
+    mul_free: Annotated[
+        bool, typer.Option("--mul-free", help="Replace every multiply with shifts, adds and tables.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Compile an ONNX model to a bundle, and audit its machine code."""
     from tropc.compiler import compile
 
     manifest = compile(
-        model, target, cpu=cpu, host=host, output=folder, name=name, shape=shape, precision=precision
+        model,
+        target,
+        cpu=cpu,
+        host=host,
+        output=folder,
+        name=name,
+        shape=shape,
+        precision=precision,
+        calibrate=calibrate,
+        input_range=input_range,
+        mul_free=mul_free,
     )
     report = manifest.as_json() | {"bundle": str(folder or manifest.name)}
     output.show(report, output.compiled, json=json)

@@ -73,17 +73,46 @@ def _layer_row(name: object, op: str, shape: str, layers: Sequence[Report]) -> l
     return [name, op, shape, *counts, weights, _text("yes", "green") if free else _text("no", "yellow")]
 
 
+def _how(layer: Report) -> list[str | None]:
+    terms = layer.get("terms")
+    return [layer.get("precision"), terms and f"{terms}-term"]
+
+
 def _layer_table(layers: list[Report], most: int) -> Table:
     """Beyond `most` rows, the lightest layers share one."""
     by_work = sorted(range(len(layers)), key=lambda index: -sum(layers[index]["counts"].values()))
     rows = []
     for layer in (layers[index] for index in sorted(by_work[:most])):
-        op = " + ".join([" ".join(filter(None, (layer["op"], layer["reductions"]))), *layer["fused"]])
+        op = " + ".join(
+            [" ".join(filter(None, (layer["op"], layer["reductions"], *_how(layer)))), *layer["fused"]]
+        )
         rows.append(_layer_row(layer["name"], op, "x".join(map(str, layer["shape"])), [layer]))
     if rest := [layers[index] for index in by_work[most:]]:
         rows.append(_layer_row(f"{len(rest)} more", "see tropc inspect", "", rest))
     rows.append(_layer_row(_text("total", "bold"), "", "", layers))
     return _table(["layer", "op"], ["output", *_COUNTED, "weights", "mul-free"], rows)
+
+
+def _some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def _accuracy(report: Report) -> Lines:
+    accuracy = report["accuracy"]
+    wider = [layer["name"] for layer in report["layers"] if layer.get("precision") == "int16"]
+    if wider and report["precision"] == "int8":
+        yield _text(f"Kept at int16, since int8 would lose too much: {_some_of(wider)}.", "yellow")
+    samples = (
+        f"{accuracy['samples']:,} {'calibration samples' if accuracy['calibrated'] else 'random inputs'}"
+    )
+    for output in accuracy["outputs"]:
+        line = f"Error of {output['name']} on {samples}: at most {output['error']:.3g}"
+        line += f", RMS {output['rms_error']:.3g}, in values that span {output['span']:.3g}."
+        if output["top1_agreement"] is not None:
+            line += f" Top-1 agreement {output['top1_agreement']:.2%}."
+        if output["error_bound"] is not None:
+            line += f" Guaranteed error bound {output['error_bound']:.3g}."
+        yield _text(line)
 
 
 def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
@@ -106,6 +135,8 @@ def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
             f"Target {target} ({', '.join(report['instruction_sets'])}), {report['precision']}. "
             f"Packed weights {report['weight_bytes']:,} bytes, arena {report['arena_bytes']:,} bytes."
         )
+    if "accuracy" in report:
+        yield from _accuracy(report)
 
 
 def inspected(report: Report) -> Lines:
@@ -117,7 +148,7 @@ def inspected(report: Report) -> Lines:
 def compiled(report: Report) -> Lines:
     yield from _overview(report, _SUMMARY_ROWS, _SUMMARY_MISSES)
     ordinary = [layer["name"] for layer in report["layers"] if not layer["multiplication_free"]]
-    named = ", ".join(ordinary[:3]) + (f" and {len(ordinary) - 3} more" if ordinary[3:] else "")
+    named = _some_of(ordinary)
     if report["target"] == "cuda":
         verdict = (
             f"data is multiplied only in {named}" if ordinary else "no kernel multiplies or divides data"

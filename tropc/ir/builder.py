@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tropc.ir.expression import IDENTITY, Expression, Literal, Operand, result_type, substitute
+from tropc.ir.expression import IDENTITY, Expression, Literal, Operand, call, result_type, substitute
 from tropc.ir.operations import (
     FLOAT32,
     Concat,
@@ -33,6 +33,20 @@ class Builder:
     def __init__(self, name: str, kind: str, value_name: str) -> None:
         self.name, self.kind, self.value_name = name, kind, value_name
         self.emitted: list[Operation] = []
+
+    @classmethod
+    def for_layer_of(cls, op: Operation, emitted: list[Operation]) -> "Builder":
+        """One that adds to `emitted`, for a pass that rewrites `op`."""
+        builder = cls(op.name, op.kind, op.output.name)
+        builder.emitted = emitted
+        return builder
+
+    def define(self, output: Value, result: Value) -> None:
+        """Make `result` known as `output`, which has its type and size."""
+        if self.emitted and self.emitted[-1].output is result and result.shape == output.shape:
+            self.emitted[-1] = replace(self.emitted[-1], output=output)
+        else:
+            self.emitted.append(Reshape(name=self.name, kind=self.kind, output=output, x=result))
 
     def broadcast(self, *shapes: Sequence[int]) -> tuple[int, ...]:
         return np.broadcast_shapes(*shapes)
@@ -67,6 +81,18 @@ class Builder:
         return self.emit(
             Elementwise, shape, dtype, expression=substitute(expression, operands), operands=tuple(tensors)
         )
+
+    def apply(self, function: str, *arguments: Value | float) -> Value:
+        """One function, of tensors and of numbers that take their type."""
+        values = [argument for argument in arguments if isinstance(argument, Value)]
+        operands = (Operand(values.index(each)) if isinstance(each, Value) else each for each in arguments)
+        return self.elementwise(call(function, *operands), *values)
+
+    def like(self, op: Operation, dtype: np.dtype, **fields: Any) -> Value:
+        """`op` again, with a result of another type, and some fields changed."""
+        output = Value(self.value_name, op.output.shape, dtype)
+        self.emitted.append(replace(op, name=self.name, kind=self.kind, output=output, **fields))
+        return output
 
     def reduce(self, x: Value, reducer: Reducer, axes: Sequence[int], *, keep_axes: bool = False) -> Value:
         """`x` is not empty, and `axes` are not negative."""

@@ -10,7 +10,6 @@ from tropc.ir.operations import (
     Contraction,
     Convolution,
     Elementwise,
-    Gather,
     Operation,
     Reduce,
 )
@@ -33,7 +32,11 @@ def _functions_per_element(op: Operation) -> Counter[str]:
     if not isinstance(op, Contraction):
         return Counter()
     functions = _functions_in(op.epilogue)
-    functions[op.arithmetic.combine] += op.channels * op.taps
+    if powers := op.arithmetic.powers:
+        functions["shift_right"] += op.channels * op.taps * powers.terms
+        functions["add"] += op.channels * op.taps * (powers.terms - 1)
+    else:
+        functions[op.arithmetic.combine] += op.channels * op.taps
     functions[REDUCER_FUNCTION[op.arithmetic.window]] += op.channels * (op.taps - 1)
     functions[REDUCER_FUNCTION[op.arithmetic.channel]] += op.channels - 1
     if isinstance(op, Convolution) and op.scale is not None:
@@ -50,9 +53,6 @@ def count(operations: Iterable[Operation]) -> dict[str, int]:
 
 
 def multiplies(op: Operation) -> bool:
-    """Whether it needs multiply instructions, for its arithmetic or to turn indices into addresses."""
-    if isinstance(op, Gather):
-        return op.indices.data is None
     return any(
         FUNCTIONS[function].multiplies and times for function, times in _functions_per_element(op).items()
     )

@@ -39,6 +39,10 @@ def _convert(x: Any, dtype: str) -> Any:
     return np.asarray(x).astype(dtype)
 
 
+def _reinterpret(x: Any, dtype: str) -> Any:
+    return np.asarray(x).view(dtype)
+
+
 FUNCTIONS = {
     "add": Function(np.add, "add"),
     "subtract": Function(np.subtract, "add"),
@@ -52,6 +56,15 @@ FUNCTIONS = {
     "where": Function(np.where, "other"),
     "negative": Function(np.negative, "other"),
     "absolute": Function(np.absolute, "other"),
+    # On integers only. Shifts are by less than the width; to the left, by a literal.
+    "shift_left": Function(np.left_shift, "shift"),
+    "shift_right": Function(np.right_shift, "shift"),
+    "bitwise_and": Function(np.bitwise_and, "other"),
+    "bitwise_or": Function(np.bitwise_or, "other"),
+    "bitwise_xor": Function(np.bitwise_xor, "other"),
+    # The same bits, between int32 and float32.
+    "as_int32": Function(partial(_reinterpret, dtype="int32"), "other"),
+    "as_float32": Function(partial(_reinterpret, dtype="float32"), "other"),
     # On bool only.
     "and": Function(np.logical_and, "other"),
     "or": Function(np.logical_or, "other"),

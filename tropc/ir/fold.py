@@ -8,10 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from tropc.ir.expression import IDENTITY, Expression, has_multiply, result_type
-from tropc.ir.operations import Reducer, Shape
+from tropc.ir.operations import INT16, INT32, Reducer, Shape
 from tropc.ir.view import View, coalesce
-
-INT16, INT32 = np.dtype(np.int16), np.dtype(np.int32)
 
 
 @dataclass(frozen=True, kw_only=True)

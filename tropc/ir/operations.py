@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from tropc.ir.expression import IDENTITY, Expression
+from tropc.ir.expression import IDENTITY, Expression, Operand, call, has_multiply
+from tropc.ir.powers import Powers
 
 Shape = tuple[int, ...]
 Reducer = Literal["sum", "min", "max", "product"]
@@ -14,6 +15,7 @@ PadMode = Literal["constant", "reflect", "edge", "wrap"]
 Pads = tuple[tuple[int, int], ...]
 
 FLOAT32 = np.dtype(np.float32)
+INT8, INT16, INT32 = map(np.dtype, (np.int8, np.int16, np.int32))
 REDUCER_IDENTITY: dict[Reducer, float] = {"sum": 0.0, "min": math.inf, "max": -math.inf, "product": 1.0}
 REDUCER_FUNCTION: dict[Reducer, str] = {
     "sum": "add",
@@ -59,12 +61,33 @@ class Arithmetic:
 
     Everything follows IEEE arithmetic, and NaN propagates through min and max. With `masks`, a weight
     equal to the window's identity removes its tap, whatever the input holds.
+
+    Integers have no masks, and whoever chose them has made sure that nothing overflows. Their products and
+    sums are int32.
     """
 
     combine: Literal["add", "multiply"]
     window: Reducer
     channel: Reducer
     masks: bool = False
+    # The form of every weight, if a product is to be shifts and adds. Float weights are over 2^reach.
+    powers: Powers | None = None
+    # The last two describe operands that are encoded for a kernel; see `passes/words.py`.
+    product: Expression | None = None
+    packed: np.dtype | None = None
+
+    @property
+    def term(self) -> Expression:
+        """What is reduced, with $0 from x and $1 from w."""
+        return self.product or call(self.combine, Operand(0), Operand(1))
+
+    @property
+    def multiplies(self) -> bool:
+        return not self.powers and has_multiply(self.term)
+
+    def total_type(self, operands: np.dtype) -> np.dtype:
+        operands = self.packed or operands
+        return INT32 if operands.kind == "i" and self.channel == "sum" else operands
 
     def __str__(self) -> str:
         return f"{self.combine}/{self.window}/{self.channel}"
@@ -89,7 +112,7 @@ class Operation:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Contraction(Operation):
-    """A float32 reduction of `x` against `w`.
+    """A reduction of `x` against `w`, which are floats, or integers of one type.
 
     In the epilogue, $0 is the reduced value and $1... are `extras`, which broadcast to the output.
     """
@@ -112,6 +135,15 @@ class Contraction(Operation):
     @property
     def taps(self) -> int:
         return 1
+
+    @property
+    def reduced_axes(self) -> Shape:
+        """Those of `w`."""
+        raise NotImplementedError
+
+    def per_output(self, array: np.ndarray) -> np.ndarray:
+        """An array shaped like `w` but for reduced axes of length one, made to broadcast to the output."""
+        return array
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -140,6 +172,13 @@ class Convolution(Contraction):
     def taps(self) -> int:
         return math.prod(self.w.shape[2:])
 
+    @property
+    def reduced_axes(self) -> Shape:
+        return tuple(range(1, len(self.w.shape)))
+
+    def per_output(self, array: np.ndarray) -> np.ndarray:
+        return array[:, 0]
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MatMul(Contraction):
@@ -148,6 +187,10 @@ class MatMul(Contraction):
     @property
     def channels(self) -> int:
         return self.x.shape[-1]
+
+    @property
+    def reduced_axes(self) -> Shape:
+        return (len(self.w.shape) - 2,)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -253,3 +296,8 @@ class Gather(Move):
     @property
     def inputs(self) -> tuple[Value, ...]:
         return (self.x, self.indices)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Lookup(Gather):
+    """From a constant vector, with int32 indices that are known to be in range."""

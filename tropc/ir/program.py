@@ -9,7 +9,7 @@ import numpy as np
 
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
 from tropc.ir.fold import Fold
-from tropc.ir.operations import Arithmetic, Reducer, Shape
+from tropc.ir.operations import FLOAT32, Arithmetic, Reducer, Shape
 from tropc.ir.view import Buffer, View, coalesce
 
 Rewrite = Callable[[View], View]
@@ -137,14 +137,24 @@ class Nest:
         return self.shape[self.parallel_axes + self.channel_axes :]
 
     @property
+    def is_on_words(self) -> bool:
+        """Whether its operands are integers or codes, which are all int32."""
+        return self.w.buffer.dtype != FLOAT32
+
+    @property
+    def total_type(self) -> np.dtype:
+        return self.x.buffer.dtype
+
+    @property
     def has_two_stages(self) -> bool:
         """Whether each channel's window must be finished before it joins the other channels."""
-        differs = self.arithmetic.window != self.arithmetic.channel and bool(self.channels)
+        has_channels = bool(self.channels) or self.arithmetic.packed is not None
+        differs = self.arithmetic.window != self.arithmetic.channel and has_channels
         return bool(self.taps) and (differs or self.scale is not None)
 
     @property
     def multiplies(self) -> bool:
-        return self.arithmetic.combine == "multiply" or self.scale is not None or has_multiply(self.epilogue)
+        return self.arithmetic.multiplies or self.scale is not None or has_multiply(self.epilogue)
 
     @property
     def reduced_views(self) -> tuple[View, ...]:
@@ -192,6 +202,7 @@ class Kernel:
     parts: tuple[Part, ...]
     reports_to: str | None = None
     checks_indices: bool = False  # if so, it writes one int32, and anything but 0 ends the run with an error
+    refuses_nan: bool = False  # if so, a NaN among the values that it reports ends the run with an error
 
     @property
     def buffers(self) -> dict[Buffer, int]:

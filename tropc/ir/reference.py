@@ -1,6 +1,6 @@
 """What each operation computes, in NumPy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 from tropc.ir.expression import FUNCTIONS, evaluate
 from tropc.ir.graph import Graph
 from tropc.ir.operations import (
+    INT32,
     REDUCER_FUNCTION,
     REDUCER_IDENTITY,
+    Arithmetic,
     Concat,
     Convolution,
     Elementwise,
@@ -29,40 +31,68 @@ from tropc.ir.view import View
 _REDUCERS: dict[str, Any] = {reducer: FUNCTIONS[name].reference for reducer, name in REDUCER_FUNCTION.items()}
 
 
+# A product's terms are made this many at a time.
+_CHUNK_ELEMENTS = 1 << 18
+
+
+def _terms(arithmetic: Arithmetic, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    terms = FUNCTIONS[arithmetic.combine].reference(x, w)
+    masked = arithmetic.masks and w == REDUCER_IDENTITY[arithmetic.window]
+    return np.where(masked, w, terms) if np.any(masked) else terms
+
+
+def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """NumPy is slow at integer products, and float64 holds every int32."""
+    return a @ b if a.dtype.kind == "f" else (a.astype(float) @ b.astype(float)).astype(INT32)
+
+
+def _reduce_channels(arithmetic: Arithmetic, terms: np.ndarray, axis: int) -> np.ndarray:
+    return _REDUCERS[arithmetic.channel].reduce(terms, axis, arithmetic.total_type(terms.dtype))
+
+
+def tap_slices(op: Convolution) -> Iterator[Any]:
+    """For each tap, the index of what it reads in the padded input."""
+    for tap in np.ndindex(op.w.shape[2:]):
+        axes = zip(tap, op.dilations, op.output.shape[2:], op.strides, strict=True)
+        yield ..., *(slice(t * d, t * d + (count - 1) * stride + 1, stride) for t, d, count, stride in axes)
+
+
+def counted_taps(op: Convolution) -> np.ndarray:
+    """[taps, positions]: whether the tap counts there, or falls on padding that is skipped."""
+    counted = np.pad(np.ones(op.x.shape[2:], bool), op.pads, constant_values=op.pad_value is not None)
+    return np.stack([counted[reached].ravel() for reached in tap_slices(op)])
+
+
 def _convolve(op: Convolution, x: np.ndarray, w: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
-    arithmetic, positions = op.arithmetic, op.output.shape[2:]
-    identity = np.float32(REDUCER_IDENTITY[arithmetic.window])
-    counted = np.pad(np.ones(x.shape[2:], bool), op.pads, constant_values=op.pad_value is not None)
+    arithmetic, by_channel = op.arithmetic, (op.groups, -1, op.channels, 1)
     x = np.pad(x, ((0, 0), (0, 0), *op.pads), constant_values=op.pad_value or 0)
-    x = x.reshape(len(x), op.groups, 1, op.channels, *x.shape[2:])
-    per_channel = (op.groups, -1, op.channels, *(1 for _ in positions))
+    taps = (x[reached].reshape(len(x), op.groups, 1, op.channels, -1) for reached in tap_slices(op))
+    if arithmetic.combine == "multiply":
+        columns = np.stack(list(taps), 4).reshape(len(x), op.groups, op.channels * op.taps, -1)
+        return _matmul(w.reshape(op.groups, -1, op.channels * op.taps), columns).reshape(op.output.shape)
 
-    def terms(tap: tuple[int, ...]) -> np.ndarray:
-        reached: Any = tuple(
-            slice(t * dilation, t * dilation + (count - 1) * stride + 1, stride)
-            for t, dilation, count, stride in zip(tap, op.dilations, positions, op.strides, strict=True)
-        )
-        weight = w.T[tap[::-1]].T.reshape(per_channel)
-        kept = counted[reached] & (weight != identity if arithmetic.masks else True)
-        return np.where(kept, FUNCTIONS[arithmetic.combine].reference(x[(..., *reached)], weight), identity)
+    def terms(tap: np.ndarray, weight: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        sums = _terms(arithmetic, tap, weight.reshape(by_channel))
+        if not counted.all():
+            sums[..., ~counted] = REDUCER_IDENTITY[arithmetic.window]
+        return sums
 
-    windows = reduce(_REDUCERS[arithmetic.window], map(terms, np.ndindex(w.shape[2:])))
+    every_tap = map(terms, taps, w.reshape(-1, op.taps).T, counted_taps(op))
+    windows = reduce(lambda a, b: _REDUCERS[arithmetic.window](a, b, out=a), every_tap)
     if scale is not None:
-        windows = windows * scale.reshape(per_channel)
-    return reduce(_REDUCERS[arithmetic.channel], np.moveaxis(windows, 3, 0)).reshape(op.output.shape)
+        windows = windows * scale.reshape(by_channel)
+    return _reduce_channels(arithmetic, windows, 3).reshape(op.output.shape)
 
 
 def _multiply(op: MatMul, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    combine = FUNCTIONS[op.arithmetic.combine].reference
-    identity = np.float32(REDUCER_IDENTITY[op.arithmetic.window])
-
-    def terms(k: int) -> np.ndarray:
-        weight = w[..., None, k, :]
-        return np.where(
-            (weight == identity) & op.arithmetic.masks, identity, combine(x[..., :, k, None], weight)
-        )
-
-    return reduce(_REDUCERS[op.arithmetic.channel], map(terms, range(op.channels)))
+    if op.arithmetic.combine == "multiply":
+        return _matmul(x, w)
+    step = max(1, _CHUNK_ELEMENTS // op.output.size)
+    chunks = (
+        _terms(op.arithmetic, x[..., k : k + step, None], w[..., None, k : k + step, :])
+        for k in range(0, op.channels, step)
+    )
+    return reduce(_REDUCERS[op.arithmetic.channel], (_reduce_channels(op.arithmetic, c, -2) for c in chunks))
 
 
 def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarray:
@@ -104,8 +134,13 @@ def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarra
     raise TypeError(op)
 
 
-def run_graph(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def every_value(graph: Graph, inputs: Sequence[np.ndarray]) -> dict[Value, np.ndarray]:
     known = {port.value: array for port, array in zip(graph.inputs, inputs, strict=True)}
     for operation in graph.operations:
         known[operation.output] = run_operation(operation, known)
+    return known
+
+
+def run_graph(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    known = every_value(graph, inputs)
     return [known[port.value] if port.value.data is None else port.value.data for port in graph.outputs]

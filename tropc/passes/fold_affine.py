@@ -25,6 +25,7 @@ from tropc.ir.operations import (
     Reshape,
     Value,
 )
+from tropc.ir.powers import exact_form
 
 Affine = tuple[np.ndarray, np.ndarray]  # scale and shift, in float64
 # A large shift cancels a large mean. Folded into the next layer, it would do so only after the sums rounded.
@@ -86,13 +87,17 @@ def _rebuilt(
 
 
 class _Folder:
-    def __init__(self, graph: Graph) -> None:
-        self.users = graph.users()
+    def __init__(self, graph: Graph, keep_powers: bool) -> None:
+        self.users, self.keep_powers = graph.users(), keep_powers
         self.producers: dict[Value, Operation] = {}
 
     def _sole_producer(self, value: Value) -> Operation | None:
         """The operation that computes `value`, unless something else reads it too."""
         return self.producers.get(value) if len(self.users[value]) <= 1 else None
+
+    def _is_kept(self, layer: Contraction) -> bool:
+        weights = layer.w.data
+        return self.keep_powers and weights is not None and bool(exact_form(weights, layer.reduced_axes))
 
     def into_previous(self, op: Operation) -> list[Operation] | None:
         if (
@@ -106,7 +111,7 @@ class _Folder:
             x, (earlier_scale, earlier_shift) = earlier
             scale, shift = scale * earlier_scale, scale * earlier_shift + shift
         layer = self._sole_producer(x)
-        if not isinstance(layer, Contraction) or not _is_foldable(layer):
+        if not isinstance(layer, Contraction) or not _is_foldable(layer) or self._is_kept(layer):
             return None
         factors = _per_channel(scale, x.shape, 1 if isinstance(layer, Convolution) else -1)
         if factors is None:
@@ -126,6 +131,8 @@ class _Folder:
             or not has_multiply(op.expression)
             or not (found := _as_affine(op))
         ):
+            return None
+        if self._is_kept(layer):
             return None
         x, affine = found
         axis = 1 if isinstance(layer, Convolution) else -1
@@ -148,8 +155,9 @@ class _Folder:
         return [*moves, *_rebuilt(layer, moves[0].output if moves else x, weights, bias, layer.output, op)]
 
 
-def fold_affine(graph: Graph) -> Graph:
-    folder = _Folder(graph)
+def fold_affine(graph: Graph, *, keep_powers: bool = False) -> Graph:
+    """With `keep_powers`, nothing is folded into weights that are sums of a few powers of two."""
+    folder = _Folder(graph, keep_powers)
     for operation in graph.operations:
         for each in folder.into_previous(operation) or folder.from_previous(operation) or [operation]:
             folder.producers[each.output] = each

@@ -17,7 +17,17 @@ import numpy as np
 from tropc.ir.counts import multiplies
 from tropc.ir.expression import Expression, Operand, calls, substitute
 from tropc.ir.graph import Graph, Port
-from tropc.ir.operations import FLOAT32, Contraction, Elementwise, Operation, Reduce, Value
+from tropc.ir.operations import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    Contraction,
+    Elementwise,
+    Operation,
+    Reduce,
+    Value,
+)
 
 # An epilogue is repeated for every register of a tile, so its size multiplies the code's.
 MAX_CALLS = 24
@@ -42,10 +52,10 @@ def _kinds(layer: Operation, other: Operation) -> tuple[str, ...]:
 def _as_epilogue(producer: Contraction | Reduce, consumer: Elementwise) -> Operation | None:
     if producer.output.shape != consumer.output.shape or (multiplies(consumer) and not multiplies(producer)):
         return None
-    if isinstance(producer, Contraction) and any(
-        v.dtype != FLOAT32 for v in (consumer.output, *consumer.inputs)
-    ):
-        return None
+    if isinstance(producer, Contraction):
+        types = (FLOAT32,) if producer.x.dtype == FLOAT32 else (FLOAT32, INT8, INT16, INT32)
+        if any(value.dtype not in types for value in (consumer.output, *consumer.inputs)):
+            return None
     operands = [producer.output, *producer.extras]
     epilogue = _compose(consumer, producer.output, producer.epilogue, operands)
     if epilogue is None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tropc.ir.expression import IDENTITY
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, Value
+from tropc.ir.operations import FLOAT32, REDUCER_IDENTITY, Contraction, Convolution, Value
 from tropc.ir.program import Assignment, Guard, Kernel, Special, Step
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Layout
@@ -27,7 +27,7 @@ def may_mask(op: Contraction) -> bool:
 
 
 def _fast_is_always_exact(op: Contraction, unit: VectorUnit) -> bool:
-    if op.arithmetic.combine == "multiply":
+    if op.arithmetic.combine == "multiply" or op.x.dtype != FLOAT32:
         return True
     return unit.propagates_nan and not may_mask(op) and not skipped_padding_matters(op)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tropc.errors import TropcError
-from tropc.ir.expression import IDENTITY, call
+from tropc.ir.expression import IDENTITY, Literal, call
 from tropc.ir.graph import Graph
 from tropc.ir.machine import Gpu, VectorUnit
 from tropc.ir.operations import (
@@ -17,6 +17,7 @@ from tropc.ir.operations import (
     Contraction,
     Elementwise,
     Gather,
+    Lookup,
     Operation,
     Pad,
     Reduce,
@@ -29,9 +30,11 @@ from tropc.ir.view import Storage, View, coalesce
 from tropc.passes.gpu.contractions import fold_contraction
 from tropc.passes.gpu.operands import GpuEmitter
 from tropc.passes.guard import guarded_steps
+from tropc.passes.nan_check import with_nan_check
 from tropc.passes.placement import Placement, places_of_parts
 from tropc.passes.slicing import sliced_layouts
 from tropc.passes.staging import Emitter, Stager, copy
+from tropc.runtime.status import Status
 
 # Kernels index with 32 bits.
 MAX_BUFFER_ELEMENTS = 2**30
@@ -120,7 +123,8 @@ def _concat(op: Concat, placement: Placement, emitter: Emitter) -> View:
 
 def _checked_offsets(indices: View, extent: int, stride: int, emitter: Emitter) -> View:
     index = call("to_int64", IDENTITY)
-    outside = call("to_int32", call("or", call("less", index, -extent), call("less_equal", extent, index)))
+    is_outside = call("or", call("less", index, -extent), call("less_equal", extent, index))
+    outside = call("where", is_outside, Literal(int(Status.INDEX_OUT_OF_RANGE), "int32"), 0)
     flag = View.allocate((), Storage.ARENA, dtype=_INT32).broadcast(indices.shape)
     emitter.kernels.append(
         Kernel((_in_fewest_loops(Reduction("max", 0, flag, outside, (indices,))),), checks_indices=True)
@@ -131,13 +135,21 @@ def _checked_offsets(indices: View, extent: int, stride: int, emitter: Emitter) 
     # A GPU runs on past a failed check.
     safe = call("minimum", call("maximum", from_start, 0), extent - 1)
     offsets = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
-    emitter.emit(Assignment(offsets, call("multiply", safe, stride), (indices,)))
-    return offsets
+    emitter.emit(Assignment(offsets, safe, (indices,)))
+    if stride == 1:
+        return offsets
+    # A table takes the place of a multiply.
+    table = View.of(np.arange(extent, dtype=_INT32) * stride).with_axes(0, 1, [], []).broadcast(indices.shape)
+    scaled = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
+    emitter.emit(Assignment(scaled, IDENTITY, (table,), offsets))
+    return scaled
 
 
 def _gather(op: Gather, placement: Placement, emitter: Emitter) -> View:
     source, axis, count = placement[op.x], op.axis, len(op.indices.shape)
-    if op.indices.data is None:
+    if isinstance(op, Lookup):
+        offsets = placement[op.indices]
+    elif op.indices.data is None:
         offsets = _checked_offsets(placement[op.indices], source.shape[axis], source.strides[axis], emitter)
     else:
         offsets = View.of(np.asarray(op.indices.data.astype(np.int64) * source.strides[axis], _INT32))
@@ -215,9 +227,10 @@ def lower(graph: Graph, machine: VectorUnit | Gpu) -> Program:
     closing = Emitter()
     for value, output in outputs:
         _copy_unless_there(output, placement[value], closing)
-    return Program(
+    program = Program(
         inputs=tuple(view.buffer for _, view in inputs),
         outputs=tuple(view.buffer for _, view in outputs),
         layers=layers,
         closing=Layer(tuple(closing.kernels)),
     )
+    return with_nan_check(program, machine) if graph.refuses_nan else program

@@ -33,6 +33,13 @@ TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis
 
 
+def _slots_per_term(nest: Nest, unit: VectorUnit) -> float:
+    if not nest.is_on_words:
+        return 1 if nest.arithmetic.combine == "multiply" else 2 if len(nest.bunch) == 1 else BUNCHED_SLOTS
+    powers = nest.arithmetic.powers
+    return (powers.fields + powers.terms if powers else 2) / (2 if unit.spare_integer_pipes else 1)
+
+
 @dataclass(frozen=True)
 class _Problem:
     """All that the choice of a tile depends on."""
@@ -45,13 +52,14 @@ class _Problem:
     steps: int
     bunch: int
     slots_per_term: float
+    w_fields: int  # the registers that one weight is decoded into
     stages: int
     epilogue_calls: int
     careful: bool
 
     @classmethod
     def of(cls, nest: Nest, unit: VectorUnit) -> "_Problem":
-        axes, fuses = range(nest.parallel_axes), nest.arithmetic.combine == "multiply"
+        axes, powers = range(nest.parallel_axes), nest.arithmetic.powers
         return cls(
             unit,
             extents=nest.shape[: nest.parallel_axes],
@@ -60,16 +68,17 @@ class _Problem:
             w_is_splat=nest.w_is_splat,
             steps=math.prod(nest.channels + nest.taps),
             bunch=len(nest.bunch),
-            slots_per_term=1 if fuses else 2 if len(nest.bunch) == 1 else BUNCHED_SLOTS,
+            slots_per_term=_slots_per_term(nest, unit),
+            w_fields=powers.fields if powers else 1,
             stages=2 if nest.has_two_stages else 1,
             epilogue_calls=len(calls(nest.epilogue)),
             careful=nest.careful,
         )
 
     def fits(self, rows: int, vectors: int) -> bool:
-        if self.unit.hoists_sums and self.slots_per_term > 1:
+        if self.unit.hoists_sums and self.slots_per_term > 1 and self.w_fields == 1:
             return rows * vectors <= HOISTED_CELLS[self.stages] and vectors <= HOISTED_VECTORS
-        operands = vectors * self.bunch if rows > 1 else 1
+        operands = (vectors * self.bunch if rows > 1 else 1) * self.w_fields
         if self.x_varies[-1] and self.w_varies[-1]:
             # Depthwise: no operand is a broadcast, and LLVM keeps each vector of x for the next tap.
             operands += 2 * rows * vectors
@@ -92,6 +101,7 @@ class _Problem:
         # Windows slide by single elements, so wide loads of x straddle cache lines.
         loads = x_loads * (1 + self.unit.bytes / 64) + w_loads + broadcasts
         slots = cells * self.slots_per_term + broadcasts * self.unit.broadcast_takes_slot
+        slots += (w_loads + w_broadcasts) * self.slots_per_term * (self.w_fields > 1)
         # Loads rarely bound a step, but fewer is better, and a whole vector takes more cache bandwidth.
         traffic = (x_loads + w_loads) / 8 + broadcasts / 16
         if self.w_varies[-1] and self.steps * self.bunch * vectors * self.unit.bytes > PANEL_BYTES:

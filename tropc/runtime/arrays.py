@@ -14,7 +14,7 @@ from tropc.runtime.manifest import Tensor
 _SIGNATURE = b"written by tropc"
 
 
-def _as_input(array: np.ndarray, tensor: Tensor, path: Path) -> np.ndarray:
+def as_input(array: np.ndarray, tensor: Tensor, path: str | Path) -> np.ndarray:
     """NumPy saves 64-bit numbers unless told otherwise. Floats may round, but nothing else may change."""
     unfit = TropcError(f"{path}: the values for input {tensor.name!r} do not fit {tensor.dtype}")
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
@@ -49,7 +49,7 @@ def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.
         raise TropcError(
             f"{path} holds {held}, but the model's inputs are {names}. Save an .npz with those keys."
         )
-    return [_as_input(arrays[tensor.name], tensor, path) for tensor in inputs]
+    return [as_input(arrays[tensor.name], tensor, path) for tensor in inputs]
 
 
 def check_output_path(path: Path) -> None:

@@ -64,6 +64,8 @@ class Manifest:
     multiplying_kernels: list[str]
     source_weights: dict[str, str]
     files: dict[str, str]
+    # What --precision or --mul-free changed, if either was given. docs/precision.md lists the keys.
+    accuracy: dict[str, Any] | None = None
 
     @property
     def library(self) -> str:
@@ -74,7 +76,10 @@ class Manifest:
         return f"lib{self.name}.a"
 
     def as_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        if self.accuracy is None:  # which leaves a manifest that every version of tropc reads
+            del fields["accuracy"]
+        return fields
 
 
 def digest(content: bytes) -> str:

@@ -74,6 +74,11 @@ class Network:
             )
         if status == Status.INDEX_OUT_OF_RANGE:
             raise IndexOutOfRangeError("the inputs give a Gather node an index that is out of range")
+        if status == Status.NAN_INPUT:
+            raise TropcError(
+                f"an input holds NaN, which {self.manifest.precision} cannot stand for. "
+                "Replace it, or compile with --precision fp32."
+            )
         raise TropcError(f"bundle {self.manifest.name!r} returned status {status}")
 
     def _in_order(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[Any]:

@@ -14,6 +14,7 @@ class Status(IntEnum):
     UNSUPPORTED_GPU = 7
     OUT_OF_MEMORY = 8
     DRIVER_ERROR = 9
+    NAN_INPUT = 10
 
 
 GPU_STATUSES = {

@@ -17,6 +17,7 @@ from tropc.ir.graph import Graph
 from tropc.passes.lower import lower
 from tropc.passes.pack_constants import pack_constants
 from tropc.passes.plan_memory import plan_memory
+from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 
 
@@ -40,6 +41,7 @@ def build_for_gpu(
     nvrtc.supported_architectures()  # a missing extra is refused before the work starts
     from tropc.backends.cuda.codegen import generate
 
+    graph = in_words(graph, target.gpu)
     program, constants = pack_constants(lower(graph, target.gpu))
     arena, ports = plan_memory(program), program.inputs + program.outputs
     batched = [buffer for buffer, tensor in zip(ports, [*inputs, *outputs], strict=True) if tensor.batched]

@@ -98,8 +98,9 @@ def _add_up_shares(thread: Thread, plan: Streamed, totals: Totals, number: Expr,
 def _write_totals(thread: Thread, totals: Totals, start: Index, status: TirBuffer | None) -> None:
     code = thread.code
     if status is not None:
-        with code.when(tir.load(totals.registers, 0) > 0):
-            code.add(tir.store(status, 0, tirx.const(1, "int32")))
+        with code.loop(thread.tile.results, unrolled=True) as slot:
+            with code.when((found := tir.load(totals.registers, slot)) > 0):
+                code.add(tir.store(status, 0, found))
         return
     _store_tile(thread, start, lambda index: tir.load(totals.registers, offset_of(index, totals.slots)))
     if thread.fold.exact_term:

@@ -15,8 +15,8 @@ from tropc.passes.staging import Emitter
 
 
 def _as_fold(op: Contraction, nest: Nest) -> Fold:
-    x, w, arithmetic = Operand(0), Operand(1), op.arithmetic
-    term, identity = call(arithmetic.combine, x, w), REDUCER_IDENTITY[arithmetic.window]
+    w, arithmetic = Operand(1), op.arithmetic
+    term, identity = arithmetic.term, REDUCER_IDENTITY[arithmetic.window]
     exact_term = term if skipped_padding_matters(op) else None
     return Fold(
         parallel_axes=nest.parallel_axes,

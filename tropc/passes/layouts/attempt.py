@@ -48,7 +48,7 @@ class Attempt:
         self.result = self.placement.destination(self.op.output, order)
         if self.result.is_contiguous_along(order[-1]):
             return self.result
-        return self.divert(allocate_activation(self.op.output.shape, order))
+        return self.divert(allocate_activation(self.op.output.shape, order, dtype=self.op.output.dtype))
 
     def divert(self, target: View) -> View:
         """Write to `target`, and copy from there if the value is wished elsewhere."""

@@ -65,11 +65,12 @@ def _flatten_positions(nest: Nest, count: int) -> Nest | None:
     )
 
 
-def _pitched_like(windows: View, shape: Sequence[int], count: int) -> View:
+def _pitched_like(windows: View, result: Value, count: int) -> View:
     """A planar buffer whose last `count` axes have the strides of the windows' positions."""
+    shape = result.shape
     pitches = windows.strides[len(shape) - count : len(shape)]
     plane = shape[-count] * pitches[0]
-    planes = View.allocate([*shape[:-count], plane], Storage.ARENA)
+    planes = View.allocate([*shape[:-count], plane], Storage.ARENA, dtype=result.dtype)
     return planes.with_axes(planes.rank - 1, planes.rank, shape[-count:], pitches)
 
 
@@ -92,7 +93,7 @@ def spatial_layout(
         target.strides[positions] != pitches or (has_gaps and attempt.placement.home(op.output))
     ):
         attempt.after.kernels.clear()
-        target = attempt.divert(_pitched_like(windows, shape, flattened))
+        target = attempt.divert(_pitched_like(windows, op.output, flattened))
     nest: Nest | None = convolution_nest(op, attempt.placement, windows, target)
     nest = _flatten_positions(nest, flattened) if nest and flattened > 1 else nest
     if nest is None or not attempt.before.is_vector_ready(nest.x, nest.vector_axis):

@@ -34,7 +34,10 @@ def padded_input(op: Convolution, attempt: Attempt, order: Sequence[int] | None 
         return source if suits else attempt.before.dense(source, order)
     frame = attempt.placement.frame(op) if suits else None
     frame = frame or allocate_activation(
-        padded_shape(source.shape, border), order or source.order, attempt.before.storage_for(source)
+        padded_shape(source.shape, border),
+        order or source.order,
+        attempt.before.storage_for(source),
+        op.x.dtype,
     )
     return attempt.before.pad(source, frame, border, "constant", border_value(op))
 

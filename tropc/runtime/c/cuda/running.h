@@ -98,5 +98,5 @@ static tropc_status run(state *s, const request *r) {
     else run_in_turn(s, r, &bad_index);
   }
   tropc_status status = leave(s, pushed);
-  return status == TROPC_OK && bad_index ? TROPC_INDEX_OUT_OF_RANGE : status;
+  return status == TROPC_OK ? (tropc_status)bad_index : status;
 }

@@ -1,0 +1,145 @@
+"""Encode the operands of integer and shift-add contractions for the kernels, which work on 32-bit words.
+
+Before:  y = Contraction(x: int8[C], w: int8[C])
+After:   y = Contraction(x: int32[C/4], w: int32[C/4]), with four channels packed into each word
+
+So a CPU's layouts and tiles are those of float32, and x is broadcast by a load alone. Word j holds channels j,
+j + C/4 and so on, which makes packing a few shifts in any layout. Where C does not divide, the last part steps
+back; for a sum, the channels that it repeats are zeroed. A GPU pairs up int16 by itself, as it loads them.
+
+For shifts and adds, each weight becomes its code. The result is for `lower` alone: `reference` cannot run it.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from tropc.ir.builder import Builder
+from tropc.ir.expression import IDENTITY, Expression, Operand, call, substitute
+from tropc.ir.graph import Graph
+from tropc.ir.machine import Gpu, VectorUnit
+from tropc.ir.operations import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    Contraction,
+    Convolution,
+    Elementwise,
+    MatMul,
+    Operation,
+    Value,
+)
+from tropc.ir.powers import Powers
+
+_X, _W = Operand(0), Operand(1)
+
+
+class _Encoder:
+    def __init__(self, op: Contraction, producers: dict[Value, Operation], emitted: list[Operation]) -> None:
+        self.op, self.builder, self._producers = op, Builder.for_layer_of(op, emitted), producers
+
+    def _source(self, value: Value) -> tuple[Expression, Value]:
+        """What this layer converts from a model's input is converted while it is encoded."""
+        producer = self._producers.get(value)
+        if isinstance(producer, Elementwise) and (producer.name, producer.kind) == (
+            self.op.name,
+            self.op.kind,
+        ):
+            if [operand.shape for operand in producer.operands] == [value.shape]:
+                return producer.expression, producer.operands[0]
+        return IDENTITY, value
+
+    def _cast(self, value: Value, dtype: np.dtype, shift: int = 0) -> Value:
+        if value.dtype == dtype and not shift:
+            return value
+        expression, source = self._source(value)
+        cast = call(f"to_{dtype}", expression)
+        return self.builder.elementwise(call("shift_left", cast, shift) if shift else cast, source)
+
+    def _taking(self, total: Expression) -> Expression:
+        """The epilogue, with `total` as its reduced value."""
+        return substitute(self.op.epilogue, [total, *map(Operand, range(1, len(self.op.extras) + 1))])
+
+    def _narrowing(self) -> Expression:
+        return self._taking(call(f"to_{self.op.arithmetic.total_type(self.op.x.dtype)}", _X))
+
+    def widened(self, dtype: np.dtype) -> Contraction:
+        op = self.op
+        if op.x.dtype == dtype:
+            return op
+        return replace(op, x=self._cast(op.x, dtype), w=self._cast(op.w, dtype), epilogue=self._narrowing())
+
+    def coded(self, powers: Powers, weights: np.ndarray) -> Contraction:
+        op = self.op
+        if op.x.dtype == FLOAT32:
+            w = self.builder.array(powers.codes(np.ldexp(weights, powers.reach).astype(np.int64)), INT32)
+            return replace(op, w=w, arithmetic=replace(op.arithmetic, product=powers.float_product(_X, _W)))
+        codes = powers.codes(weights)
+        excess = op.per_output(powers.excess(codes).sum(op.reduced_axes, keepdims=True))
+        return replace(
+            op,
+            x=self._cast(op.x, INT32, powers.reach),
+            w=self.builder.array(codes, INT32),
+            arithmetic=replace(op.arithmetic, product=powers.integer_product(_X, _W)),
+            epilogue=self._taking(call("subtract", _X, Operand(len(op.extras) + 1))),
+            extras=(*op.extras, self.builder.array(excess, INT32)),
+        )
+
+    def _words(self, value: Value, axis: int, groups: int, dtype: np.dtype) -> Value:
+        builder, channels, bits = self.builder, self.op.channels, 8 * dtype.itemsize
+        expression, source = self._source(value)
+        before, after, places = value.shape[:axis], value.shape[axis + 1 :], range(32 // bits)
+        if groups > 1:
+            source, axis = builder.reshape(source, [*before, groups, channels, *after]), axis + 1
+        count = math.ceil(channels / len(places))
+        starts = [min(place * count, channels - count) for place in places]
+        parts = [builder.slice(source, {axis: range(start, start + count)}) for start in starts]
+
+        def field(place: int) -> Expression:
+            integer = call("to_int32", substitute(expression, [Operand(place)]))
+            return call("shift_left", call("bitwise_and", integer, 2**bits - 1), place * bits)
+
+        word = reduce(partial(call, "bitwise_or"), map(field, places))
+        if self.op.arithmetic.channel == "sum" and channels % len(places):
+            is_new = np.add.outer(np.arange(count), starts) >= np.multiply(places, count)
+            kept = np.negative(is_new, dtype=dtype).view(INT32).reshape(count, *[1] * len(after))
+            word, parts = call("bitwise_and", word, Operand(len(parts))), [*parts, builder.array(kept, INT32)]
+        words = builder.elementwise(word, *parts)
+        return builder.reshape(words, [*before, groups * count, *after]) if groups > 1 else words
+
+    def packed(self, dtype: np.dtype) -> Contraction:
+        op = replace(
+            self.op, arithmetic=replace(self.op.arithmetic, packed=dtype), epilogue=self._narrowing()
+        )
+        w = self._words(op.w, op.reduced_axes[0], 1, dtype)
+        if not isinstance(op, Convolution):
+            return replace(op, x=self._words(op.x, len(op.x.shape) - 1, 1, dtype), w=w)
+        # A zeroed channel stays 0 beside this padding, which is 0 or loses to every input, 0 included.
+        padding = np.full(4 // dtype.itemsize, op.pad_value, dtype).view(INT32).item()
+        return replace(op, x=self._words(op.x, 1, op.groups, dtype), w=w, pad_value=padding)
+
+    def for_machine(self, machine: VectorUnit | Gpu) -> Contraction:
+        op, is_tropical = self.op, self.op.arithmetic.combine == "add"
+        if op.arithmetic.powers and op.w.data is not None:
+            return self.coded(op.arithmetic.powers, op.w.data)
+        if op.x.dtype in (FLOAT32, INT32):
+            return op
+        if isinstance(machine, Gpu):
+            return self.widened(INT16 if is_tropical else INT32)
+        if op.channels == 1 or not isinstance(op, Convolution | MatMul):
+            return self.widened(INT32)
+        return self.packed(INT8 if is_tropical and op.x.dtype == INT8 and op.channels > 2 else INT16)
+
+
+def in_words(graph: Graph, machine: VectorUnit | Gpu) -> Graph:
+    """The layers stay the same, and in the same order."""
+    producers, operations = {op.output: op for op in graph.operations}, list[Operation]()
+    for op in graph.operations:
+        encoded = (
+            _Encoder(op, producers, operations).for_machine(machine) if isinstance(op, Contraction) else op
+        )
+        operations.append(encoded)
+    return replace(graph, operations=tuple(operations)).pruned()

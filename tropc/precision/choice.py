@@ -1,0 +1,172 @@
+"""Give each contraction its cheap setting, or its accurate one where that is measured to matter."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tropc.description import describe_port
+from tropc.errors import TropcError
+from tropc.ir.counts import count
+from tropc.ir.graph import Graph
+from tropc.ir.operations import FLOAT32, INT16, Contraction, Operation
+from tropc.ir.powers import COARSE, FINE
+from tropc.passes.fixed_point.intervals import intervals, limits_of
+from tropc.passes.fixed_point.ranges import Range, Ranges, observed
+from tropc.passes.fixed_point.rewrite import Setting, fixed_point
+from tropc.passes.mul_free import without_multiplies
+from tropc.passes.split import split_operations
+from tropc.precision.errors import Error, errors_on, outputs_on
+from tropc.precision.options import Numerics
+from tropc.samples import VERIFIED_SAMPLES, Sample, given_samples, samples_within
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """What cheap settings may cost: RMS error over an output's span, and for a classifier, changed answers."""
+
+    error: float
+    error_of_scores: float
+    disagreement: float
+
+    def covers(self, error: Error, *, real_samples: bool) -> bool:
+        if not error.is_scores:
+            return error.relative <= self.error
+        disagreement = 1 - error.agreement if error.agreement is not None and real_samples else 0
+        return error.relative <= self.error_of_scores and disagreement <= self.disagreement
+
+
+_ALLOWANCES = {"int16": _Allowance(0.003, 0.001, 0.001), "int8": _Allowance(0.03, 0.01, 0.01)}
+# With more relative error than this, a bundle is no longer the model.
+_USELESS = 0.1
+# (samples, operations in all): how much NumPy runs for the ranges and the report, and for one trial.
+_CALIBRATION, _RANDOM, _TRIAL = (2048, 4e10), (32, 2e9), (512, 2e9)
+
+
+def _affordable(graph: Graph, budget: tuple[int, float]) -> int:
+    return int(np.clip(budget[1] / (1 + sum(count(graph.operations).values())), VERIFIED_SAMPLES, budget[0]))
+
+
+def _spread(samples: Sequence[Sample], most: int) -> list[Sample]:
+    return [samples[index] for index in np.unique(np.linspace(0, len(samples) - 1, most, dtype=int))]
+
+
+def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -> list[Range | None]:
+    if samples:
+        stacks = [np.stack(arrays) for arrays in zip(*samples, strict=True)]
+        if not all(np.isfinite(stack).all() for stack in stacks):
+            raise TropcError("--calibrate: the samples hold NaN or an infinity. Give finite ones.")
+        return [(float(stack.min()), float(stack.max())) for stack in stacks]
+
+    def within_type(dtype: np.dtype) -> Range | None:
+        low, high = np.clip(numerics.input_range or limits_of(dtype), *map(float, limits_of(dtype)))
+        return (float(low), float(high)) if np.isfinite(low) else None
+
+    ranges = [within_type(port.value.dtype) for port in graph.inputs]
+    if None in ranges and numerics.precision != "fp32":
+        raise TropcError(
+            f"--precision {numerics.precision} must know how large the inputs are. Give --calibrate SAMPLES, a "
+            ".npy or .npz file of typical inputs, for the best accuracy; or --input-range LO:HI, such as 0:1, "
+            "for a guaranteed error bound."
+        )
+    return ranges
+
+
+class _Search:
+    def __init__(self, graph: Graph, numerics: Numerics, ranges: Ranges, samples: Sequence[Sample]) -> None:
+        self._graph, self._numerics, self._ranges, self._samples = graph, numerics, ranges, samples
+        self._cheap = Setting(np.dtype(numerics.precision), COARSE if numerics.mul_free else None)
+        self._accurate = Setting(INT16, FINE if numerics.mul_free else None)
+        self._layers = [op for op in graph.operations if isinstance(op, Contraction)]
+        self._choices = [
+            op
+            for op in self._layers
+            if self._cheap.dtype != INT16 or (numerics.mul_free and op.arithmetic.multiplies)
+        ]
+        self._expected = outputs_on(graph, samples) if self._choices else []
+
+    def built(self, cheap: Collection[Operation]) -> tuple[Graph, list[float]]:
+        settings: dict[Operation, Setting] = {
+            op: self._cheap if op in cheap else self._accurate for op in self._layers
+        }
+        return fixed_point(self._graph, self._ranges, settings)
+
+    def _errors(self, cheap: Collection[Operation]) -> list[Error]:
+        return errors_on(self.built(cheap)[0], self._samples, self._expected)
+
+    def _loses_too_much(self, cheap: Collection[Operation]) -> bool:
+        allowance, real = _ALLOWANCES[self._numerics.precision], self._numerics.samples is not None
+        return not all(allowance.covers(error, real_samples=real) for error in self._errors(cheap))
+
+    def cheap_layers(self) -> list[Contraction]:
+        """Layers are taken in order of the error that they add for the work that they hold."""
+        if not self._choices or not self._loses_too_much(self._choices):
+            return self._choices
+
+        def squared_error(cheap: Collection[Operation]) -> float:
+            return sum(error.relative**2 for error in self._errors(cheap))
+
+        least = squared_error([])
+        order = sorted(
+            self._choices,
+            key=lambda op: (squared_error([op]) - least) / (op.output.size * op.channels * op.taps),
+        )
+        return order[: bisect_left(range(1, len(order)), True, key=lambda n: self._loses_too_much(order[:n]))]
+
+
+def _require_useful(graph: Graph, numerics: Numerics, errors: Sequence[Error]) -> None:
+    for port, error in zip(graph.outputs, errors, strict=True):
+        if port.value.dtype == FLOAT32 and error.relative > _USELESS:
+            remedy = "Give --calibrate samples" if numerics.samples is None else "Use plain --precision fp32"
+            raise TropcError(
+                f"output {port.name!r} would be off by {error.relative:.0%} of its range, even with every "
+                f"layer at its most accurate. {remedy}."
+            )
+
+
+def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]]:
+    """The graph with its arithmetic changed, not yet fused, and the manifest's `accuracy`."""
+    graph, tensors = split_operations(graph), list(map(describe_port, graph.inputs))
+    given = [] if numerics.samples is None else list(given_samples(numerics.samples, tensors))
+    input_ranges = _input_ranges(graph, numerics, given)
+    random = list(islice(samples_within(tensors, input_ranges), _affordable(graph, _RANDOM)))
+    samples = _spread(given, _affordable(graph, _CALIBRATION)) if given else random
+    try:
+        expected = outputs_on(graph, samples)
+    except IndexError as error:
+        raise TropcError(f"the samples give a Gather node an index that is out of range ({error})") from error
+
+    changed, bounds = graph, None
+    if numerics.precision != "fp32":
+        known = {port.value: ends for port, ends in zip(graph.inputs, input_ranges, strict=True) if ends}
+        ranges = Ranges(intervals(graph, known), observed(graph, samples if given else []))
+        search = _Search(graph, numerics, ranges, _spread(samples, _affordable(graph, _TRIAL)))
+        changed, bounds = search.built(search.cheap_layers())
+    if numerics.mul_free:
+        changed = without_multiplies(changed)
+
+    errors, verified = errors_on(changed, samples, expected), random[:VERIFIED_SAMPLES]
+    _require_useful(graph, numerics, errors)
+    random_errors = errors_on(changed, verified, outputs_on(graph, verified)) if given else errors
+    outputs = [
+        {
+            "name": port.name,
+            "error": error.largest,
+            "rms_error": error.rms,
+            "span": error.span,
+            "top1_agreement": error.agreement if given else None,
+            "error_bound": None if given or bounds is None else float(bounds[index]),
+            "random_error": random_errors[index].largest,
+        }
+        for index, (port, error) in enumerate(zip(graph.outputs, errors, strict=True))
+    ]
+    ranges_as_json = [ends and list(ends) for ends in input_ranges]
+    return changed, {
+        "calibrated": bool(given),
+        "samples": len(samples),
+        "input_ranges": ranges_as_json,
+        "outputs": outputs,
+    }
