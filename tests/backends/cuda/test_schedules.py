@@ -72,6 +72,11 @@ def test_tiles_along_the_batch_and_tensors_without_one(build, random, arbitrary_
         np.testing.assert_allclose(y, (x[:, :, None] + doubled).min(1) @ normal(22, 9), atol=1e-4)
 
 
+def test_a_model_with_nothing_to_compute(build):
+    bundle = build(parse("m (float[0,3] x) => (float y) { y = Relu (x) }"), "cuda")
+    assert load(bundle)(np.zeros((0, 3), np.float32)).shape == (0, 3)
+
+
 def test_long_reductions_take_two_launches(build):
     model = parse(
         """m (float[N,96,32,33] x) => (float largest, float mean, float y) {

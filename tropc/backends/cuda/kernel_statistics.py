@@ -75,7 +75,8 @@ def _hot_loop(listing: sass.Listing) -> Counter[str]:
 def _attributes(cubin: bytes) -> Iterator[tuple[tuple[str, int], int]]:
     """((function, attribute), value)."""
     elf = ELFFile(io.BytesIO(cubin))
-    symbols, info, at = elf.get_section_by_name(".symtab"), elf.get_section_by_name(".nv.info").data(), 0
+    symbols, section = elf.get_section_by_name(".symtab"), elf.get_section_by_name(".nv.info")
+    info, at = section.data() if section else b"", 0  # an image without kernels has none
     while at < len(info):
         form, attribute, size = struct.unpack_from("<BBH", info, at)
         if attribute in (_STACK_SIZE, _REGISTER_COUNT):

@@ -18,7 +18,7 @@ def packaged_file(package: str, pattern: str) -> Path:
         return next(Path(file.locate()) for file in metadata.files(package) or () if file.match(pattern))
     except (metadata.PackageNotFoundError, StopIteration):
         raise TropcError(
-            f"the cuda target needs the package {package}. Install tropc with its extra: pip install '.[cuda]'"
+            f"target cuda needs the package {package}. Install tropc with its extra: pip install '.[cuda]'"
         ) from None
 
 
