@@ -21,7 +21,7 @@ from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Arithmetic, Convolution, Value
 from tropc.passes.fuse import fuse
 from tropc.passes.gpu import planning
-from tropc.passes.gpu.plans import Staged
+from tropc.passes.gpu.plans import Staged, Streamed
 from tropc.runtime import load
 
 CUDA = {"target": "cuda", "cpu": "sm_90"}
@@ -98,6 +98,28 @@ def test_long_reductions_take_two_launches(build):
     )
     assert np.isfinite(y[1, 0])
     assert all(len(layer["kernels"]) >= 2 for layer in network.manifest.layers)
+
+
+def test_a_nan_leaves_the_rounding_of_its_neighbours_alone(build, monkeypatch):
+    """Tiles overlap at the end of an axis, so otherwise two threads would race to store different sums."""
+
+    def split_plan(fold, least_batch, gpu):
+        plans = (plan for plan in planning.plans_for(fold, least_batch, gpu) if isinstance(plan, Streamed))
+        return next(plan for plan in plans if plan.split == 4 and plan.tile.extents[fold.parallel[-1]] == 4)
+
+    w = normal(3, 40, 2)
+    w[0, 0, 0] = -np.inf
+    model = parse(
+        """m (float[1,40,12] x) => (float y) {
+            y = ai.tropc.TropicalConv <window="max", channel="sum"> (x, w)
+        }""",
+        w=w,
+    )
+    monkeypatch.setattr(planning, "best_plan", split_plan)
+    network, x = load(build(model, **CUDA)), normal(1, 40, 12)
+    want = network(x)
+    x[0, 1, [0, -1]] = want[..., [0, -1]] = np.nan
+    np.testing.assert_array_equal(network(x), want)
 
 
 def integer_products(folder, a, b, constant):

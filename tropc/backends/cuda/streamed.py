@@ -105,8 +105,11 @@ def _write_totals(thread: Thread, totals: Totals, start: Index, status: TirBuffe
     if thread.fold.exact_term:
         nans = [is_nan(tir.load(totals.registers, slot)) for slot in range(thread.tile.results)]
         with code.when(reduce(tirx.Or, nans)), totals.each(unrolled=False) as index:
-            index = moved(start, index)
-            thread.write(exact_total(thread, index), index)
+            # The others must keep their rounding, because an overlapping tile may store them too.
+            slot = code.bind(offset_of(index, totals.slots), "slot")
+            with code.when(reduce(tirx.Or, (tirx.And(tirx.EQ(slot, n), nan) for n, nan in enumerate(nans)))):
+                index = moved(start, index)
+                thread.write(exact_total(thread, index), index)
 
 
 def streamed(
