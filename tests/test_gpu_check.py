@@ -39,7 +39,8 @@ def test_a_wrong_result_fails_its_case_alone_and_no_compiler_is_needed(folder, t
     np.savez(copy / "L5/arrays.npz", **arrays)
     for package in ("onnx", "onnxruntime", "tvm"):
         (tmp_path / f"{package}.py").write_text("raise ImportError")
-    options = ["--device", "emulator", "--json", tmp_path / "results.json"]
+    results = tmp_path / "new folder/results.json"
+    options = ["--device", "emulator", "--json", results]
     result = subprocess.run(
         [sys.executable, "-m", "tools.gpu_check.run", copy, *options],
         cwd=Path(__file__).parents[1],
@@ -48,7 +49,7 @@ def test_a_wrong_result_fails_its_case_alone_and_no_compiler_is_needed(folder, t
         text=True,
     )
     assert result.returncode == 1 and "2 of 3 checks passed" in result.stdout, result.stdout + result.stderr
-    (failed,) = (c for c in json.loads((tmp_path / "results.json").read_text())["checks"] if c["problems"])
+    (failed,) = (c for c in json.loads(results.read_text())["checks"] if c["problems"])
     assert failed["name"] == "verify L5" and "100 of 1600 values are wrong" in failed["problems"][0]
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import json
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from tools.gpu_check import timing
 from tools.gpu_check.limit_files import CUBIN, DESCRIPTIONS, THREADS, LimitKernel
+from tropc.runtime.cuda.driver import system_driver
 
 # Whole waves, whether a multiprocessor holds 8, 6, 4 or 3 blocks at once.
 _BLOCKS_PER_MULTIPROCESSOR = 24
@@ -17,19 +18,9 @@ _PAIRS_PER_THREAD = 2**16
 _COPIED_BYTES = 2**30
 
 
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(function: str, *arguments: object) -> None:
-    if code := _driver()[function](*arguments):
-        raise RuntimeError(f"{function} returned {code}")
-
-
 def _pairs_per_second(module: ctypes.c_void_p, kernel: LimitKernel, blocks: int) -> float:
-    function, stream = ctypes.c_void_p(), ctypes.c_void_p(timing.stream())
-    _call("cuModuleGetFunction", ctypes.byref(function), module, kernel.symbol.encode())
+    driver, stream = system_driver(), ctypes.c_void_p(timing.stream())
+    function = driver.new_handle("cuModuleGetFunction", module, kernel.symbol.encode())
     values, rounds = (
         torch.randn(3 * THREADS, device=timing.DEVICE),
         _PAIRS_PER_THREAD // kernel.pairs_per_round,
@@ -37,7 +28,7 @@ def _pairs_per_second(module: ctypes.c_void_p, kernel: LimitKernel, blocks: int)
     arguments = ctypes.c_void_p(values.data_ptr()), ctypes.c_int(rounds)
     pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     launch = partial(
-        _call, "cuLaunchKernel", function, blocks, 1, 1, THREADS, 1, 1, 0, stream, pointers, None
+        driver.call, "cuLaunchKernel", function, blocks, 1, 1, THREADS, 1, 1, 0, stream, pointers, None
     )
     return blocks * THREADS * rounds * kernel.pairs_per_round / timing.median_seconds(launch)
 
@@ -48,8 +39,8 @@ def measure_card(folder: Path) -> dict[str, Any]:
     source, destination = torch.rand(2, _COPIED_BYTES // 4, device=timing.DEVICE)
     copy_seconds = timing.median_seconds(partial(destination.copy_, source))
 
-    card, module = torch.cuda.get_device_properties(0), ctypes.c_void_p()
-    _call("cuModuleLoadData", ctypes.byref(module), (folder / CUBIN).read_bytes())
+    card, cubin = torch.cuda.get_device_properties(0), (folder / CUBIN).read_bytes()
+    module = system_driver().new_handle("cuModuleLoadData", cubin)
     kernels = [LimitKernel(**fields) for fields in json.loads((folder / DESCRIPTIONS).read_text())]
     blocks = card.multi_processor_count * _BLOCKS_PER_MULTIPROCESSOR
     rates = {kernel: _pairs_per_second(module, kernel, blocks) for kernel in kernels}

@@ -152,6 +152,8 @@ def main(arguments: list[str] | None = None) -> int:
         cases = [case for case in cases if case.name not in too_large]
     if not cases:
         parser.error(f"{options.folder} holds no case to check. Run tools.gpu_check.build, or widen --only.")
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
 
     # The processes that follow fill the cores already.
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
