@@ -154,6 +154,9 @@ def test_pytorch_tensors_run_on_its_stream_and_in_its_memory(network, monkeypatc
         (lambda gpu: (gpu(X), [gpu(X)]), "pass a list"),
         (lambda gpu: ([gpu(X)], []), r"outputs are \['y'\]"),
         (lambda gpu: ([gpu(X)], [gpu(X)], "default"), "stream must be a handle"),
+        (lambda gpu: ([gpu(X)], [gpu(X)], 2**64), "stream must be a handle"),
+        (lambda gpu: gpu(gpu(X)), "numbers in host memory"),
+        (lambda gpu: gpu([[1], [1, 2]]), "an array in host memory"),
     ],
 )
 def test_wrong_gpu_tensors_are_refused(network, make, message):

@@ -75,7 +75,7 @@ def cuda_target(cpu: str | None = None, host_name: str | None = None) -> GpuTarg
     images = CUDA.images if cpu is None else _gpu_images(cpu)
     if host_name is None:
         host_name = "arm" if set(images) <= INTEGRATED_GPUS or platform.machine() == "aarch64" else "x86"
-    if host_name not in TARGETS:
+    if str(host_name) not in TARGETS:
         raise TropcError(f"--host: unknown host {host_name!r}. The hosts are {', '.join(TARGETS)}.")
     return replace(CUDA, images=images, host=TARGETS[host_name], cpu=cpu)
 

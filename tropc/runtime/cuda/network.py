@@ -29,7 +29,13 @@ class CudaNetwork(Network):
         self.launcher = device
 
     def to_gpu(self, array: Any) -> GpuArray:
-        return GpuArray.from_numpy(self.launcher.gpu, np.asarray(array))
+        try:
+            values = np.asarray(array)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TropcError(f"to_gpu takes an array in host memory: {error}") from error
+        if values.dtype.kind not in "biuf":
+            raise TropcError(f"to_gpu takes an array of numbers in host memory, not of {values.dtype}")
+        return GpuArray.from_numpy(self.launcher.gpu, values)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         if not any(type(array) is not np.ndarray and is_on_gpu(array) for array in arrays):
@@ -60,7 +66,7 @@ class CudaNetwork(Network):
 
         `stream` is a CUDA stream's handle, or 0 for the default stream. The function keeps the tensors alive.
         """
-        if not isinstance(stream, int) or stream < 0:
+        if not isinstance(stream, int) or not 0 <= stream < 2**64:
             raise TropcError(f"stream must be a handle, such as torch's stream.cuda_stream, not {stream!r}")
         borrowed, batch = self._borrow_inputs(inputs, stream or DEFAULT_STREAM)
         return self._bind(
