@@ -78,7 +78,7 @@ TROPC_INTRINSIC uint tropc_fence32(uint a) { return a; }
 TROPC_INTRINSIC uint64_t tropc_fence64(uint64_t a) { return a; }
 
 TROPC_INTRINSIC int tropc_pair(short low, short high) { return (ushort)low | (uint)(ushort)high << 16; }
-TROPC_INTRINSIC int tropc_pair_add(int a, int b) { return tropc_pair(a + b, (a >> 16) + (b >> 16)); }
+TROPC_INTRINSIC int tropc_pair_add(int a, int b) { return tropc_pair((uint)a + b, (a >> 16) + (b >> 16)); }
 TROPC_INTRINSIC int tropc_pair_max(int a, int b) { return tropc_pair(max((short)a, (short)b), max(a >> 16, b >> 16)); }
 TROPC_INTRINSIC int tropc_pair_min(int a, int b) { return tropc_pair(min((short)a, (short)b), min(a >> 16, b >> 16)); }
 TROPC_INTRINSIC int tropc_pair_add_max(int a, int b, int c) { return tropc_pair_max(tropc_pair_add(a, b), c); }
