@@ -77,6 +77,23 @@ def test_a_model_with_nothing_to_compute(build):
     assert load(bundle)(np.zeros((0, 3), np.float32)).shape == (0, 3)
 
 
+def test_wide_padding_around_a_narrow_slice_overflows_no_index(build):
+    settings = {"window": "max", "channel": "max", "pads": [300_000, 0, 300_000, 0], "strides": [100_000, 1]}
+    model = parse(
+        """m (float[1,1,10,10000] x) => (float y) {
+            narrow = Slice (x, start, stop, axis)
+            y = ai.tropc.TropicalConv <window="max", channel="max", pads=[300000,0,300000,0],
+                                       strides=[100000,1]> (narrow, w)
+        }""",
+        start=np.int64([0]),
+        stop=np.int64([2]),
+        axis=np.int64([3]),
+        w=(w := normal(2, 1, 2, 2)),
+    )
+    x = normal(1, 1, 10, 10000)
+    np.testing.assert_array_equal(load(build(model, **CUDA))(x), tropical_conv(x[..., :2], w, **settings))
+
+
 def test_long_reductions_take_two_launches(build):
     model = parse(
         """m (float[N,96,32,33] x) => (float largest, float mean, float y) {

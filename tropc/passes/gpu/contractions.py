@@ -13,6 +13,9 @@ from tropc.passes.layouts.windows import border_value, convolution_nest, skipped
 from tropc.passes.placement import Placement
 from tropc.passes.staging import Emitter
 
+# Kernels index with 32 bits, and a tensor takes up to 30 of them.
+_MOST_REACH = 2**29
+
 
 def _as_fold(op: Contraction, nest: Nest) -> Fold:
     x, w, arithmetic = Operand(0), Operand(1), op.arithmetic
@@ -33,7 +36,14 @@ def _as_fold(op: Contraction, nest: Nest) -> Fold:
     )
 
 
-def _convolution_fold(op: Convolution, placement: Placement, target: View) -> Fold:
+def _input_of(op: Convolution, placement: Placement, emitter: Emitter) -> View:
+    """Wide padding around a slice of a far larger tensor could reach further than an index can."""
+    source = placement[op.x]
+    reach = sum(sum(pads) * abs(stride) for pads, stride in zip(op.pads, source.strides[2:], strict=True))
+    return source if reach <= _MOST_REACH else emitter.dense(source)
+
+
+def _convolution_fold(op: Convolution, placement: Placement, x: View, target: View) -> Fold:
     def nest_over(source: View) -> Nest:
         for axis, (before, _) in enumerate(op.pads, 2):
             source = source.narrow(axis, -before, source.shape[axis])
@@ -44,7 +54,7 @@ def _convolution_fold(op: Convolution, placement: Placement, target: View) -> Fo
         return nest_over(View(Buffer(op.x.shape[axis], Storage.NOWHERE), op.x.shape, strides)).x
 
     return replace(
-        _as_fold(op, nest_over(placement[op.x])),
+        _as_fold(op, nest_over(x)),
         coordinates=tuple(coordinate(axis) for axis, pads in enumerate(op.pads, 2) if any(pads)),
         fill=border_value(op),
         skips_padding=op.pad_value is None,
@@ -54,7 +64,7 @@ def _convolution_fold(op: Convolution, placement: Placement, target: View) -> Fo
 def fold_contraction(op: Contraction, placement: Placement, emitter: Emitter) -> View:
     target = placement.destination(op.output, range(len(op.output.shape)))
     if isinstance(op, Convolution):
-        emitter.emit(_convolution_fold(op, placement, target))
+        emitter.emit(_convolution_fold(op, placement, _input_of(op, placement, emitter), target))
     else:
         assert isinstance(op, MatMul)
         emitter.emit(_as_fold(op, product_nest(op, placement, target)))
