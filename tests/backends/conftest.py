@@ -1,12 +1,15 @@
 import os
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from tropc import runtime
+from tropc.passes import slicing
 from tropc.passes.gpu import planning
 from tropc.passes.gpu.plans import Staged
+from tropc.passes.layouts.choice import layouts
 from tropc.runtime import host
 
 SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "3")))
@@ -51,6 +54,21 @@ def arbitrary_gpu_plans(random, monkeypatch):
         monkeypatch.setattr(planning, "_WORTH_A_KERNEL", -np.inf)
 
     return use
+
+
+@pytest.fixture(params=["cheapest", "arbitrary"])
+def any_plan(request, random, monkeypatch, arbitrary_gpu_plans):
+    """Small layers are never sliced and favour few layouts, so half the runs choose both by chance."""
+
+    def arbitrary_layout(op, placement, unit, like=None):
+        candidates = list(layouts(op, placement, unit, like and like.panel_width))
+        return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
+
+    if request.param == "arbitrary":
+        arbitrary_gpu_plans()
+        monkeypatch.setattr(slicing, "best_layout", arbitrary_layout)
+        monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
+    return request.param
 
 
 @pytest.fixture

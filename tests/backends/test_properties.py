@@ -1,7 +1,5 @@
 """Compiled code against the NumPy formulas, on random layers and on non-finite values."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from onnx.inliner import inline_local_functions
@@ -10,8 +8,6 @@ from onnx.reference import ReferenceEvaluator
 from tests.random_graphs import random_graph
 from tests.random_layers import random_conv, random_matmul, side_by_side, sprinkle
 from tropc.frontend.operators import attach_functions
-from tropc.passes import slicing
-from tropc.passes.layouts.choice import layouts
 
 CASES_PER_MODEL = 8
 # What to put into the run-time operands, and into what share of their elements.
@@ -44,20 +40,6 @@ def check_cases(network, cases, random):
                 np.testing.assert_array_equal(got, want, message)
             else:
                 np.testing.assert_allclose(got, want, rtol=1e-5, atol=2e-5, err_msg=message)
-
-
-@pytest.fixture(params=["cheapest", "arbitrary"])
-def any_plan(request, random, monkeypatch, arbitrary_gpu_plans):
-    """Small layers are never sliced and favour few layouts, so half the runs choose both by chance."""
-
-    def arbitrary_layout(op, placement, unit, like=None):
-        candidates = list(layouts(op, placement, unit, like and like.panel_width))
-        return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
-
-    if request.param == "arbitrary":
-        arbitrary_gpu_plans()
-        monkeypatch.setattr(slicing, "best_layout", arbitrary_layout)
-        monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
 
 
 @pytest.mark.parametrize("draw", [random_conv, random_matmul])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -26,11 +27,11 @@ int repeat(long count, float **tensors) {{
 
 
 def compile_workload(
-    workload: Workload, folder: Path, target: str = "native", cpu: str | None = None
+    workload: Workload, folder: Path, target: str = "native", cpu: str | None = None, **options: Any
 ) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(workload.onnx(), folder / "net.onnx")
-    tropc.compile(folder / "net.onnx", target, cpu=cpu, output=folder / "net")
+    tropc.compile(folder / "net.onnx", target, cpu=cpu, output=folder / "net", **options)
     return folder / "net"
 
 

@@ -1,5 +1,6 @@
-// Register-only fp32 add+max, in assembly so that no compiler can hoist the adds or spill a chain.
-// Build with -DCHAINS=n and one of -DISA_avx512, -DISA_avx2, -DISA_sse2 and -DISA_neon.
+// Register-only add+max, in assembly so that no compiler can hoist the adds or spill a chain.
+// Build with -DCHAINS=n and one of -DISA_avx512, -DISA_avx2, -DISA_sse2 and -DISA_neon. For integers, add
+// -DBITS=16 or -DBITS=8.
 //
 // One round does `t = x + w; chain = max(chain, t)` on each of the registers 0 to CHAINS - 1.
 // One temporary serves all chains on x86, whose cores rename registers.
@@ -11,6 +12,20 @@
 #define EACH_REGISTER(count, body)                                                                  \
   ".irp r,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n" \
   ".if \\r < " EXPANDED_TEXT(count) "\n" body "\n.endif\n.endr\n"
+
+#if BITS == 16
+#define X86_ADD "paddw "
+#define X86_MAX "pmaxsw "
+#define LANES ".8h"
+#elif BITS == 8
+#define X86_ADD "paddb "
+#define X86_MAX "pmaxub "  // SSE2 has no signed one
+#define LANES ".16b"
+#else
+#define X86_ADD "addps "
+#define X86_MAX "maxps "
+#define LANES ".4s"
+#endif
 
 #define X86_CLOBBERS                                                                                \
   "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", \
@@ -24,14 +39,14 @@
 #define V "%%ymm"
 #endif
 #define FILL EACH_REGISTER(16, "vmovups (%1)," V "\\r")
-#define ROUND EACH_REGISTER(CHAINS, "vaddps " V "14," V "15," V "13\nvmaxps " V "13," V "\\r," V "\\r")
+#define ROUND EACH_REGISTER(CHAINS, "v" X86_ADD V "14," V "15," V "13\nv" X86_MAX V "13," V "\\r," V "\\r")
 #define REPEAT X86_REPEAT "vzeroupper"
 #define CLOBBERS X86_CLOBBERS
 
 #elif defined(ISA_sse2)
 // The two-operand add needs a copy, as it does in any real kernel.
 #define FILL EACH_REGISTER(16, "movups (%1),%%xmm\\r")
-#define ROUND EACH_REGISTER(CHAINS, "movaps %%xmm14,%%xmm13\naddps %%xmm15,%%xmm13\nmaxps %%xmm13,%%xmm\\r")
+#define ROUND EACH_REGISTER(CHAINS, "movaps %%xmm14,%%xmm13\n" X86_ADD "%%xmm15,%%xmm13\n" X86_MAX "%%xmm13,%%xmm\\r")
 #define REPEAT X86_REPEAT
 #define CLOBBERS X86_CLOBBERS
 
@@ -41,9 +56,17 @@
 #error "the NEON round is written for 12 chains"
 #endif
 #define FILL EACH_REGISTER(26, "ldr q\\r,[%1]")
-#define MAX(chain, sum) "fmax v" #chain ".4s,v" #chain ".4s,v" #sum ".4s\n"
+#ifdef BITS
+#define NEON_ADD "add"
+#define NEON_MAX "smax"
+#else
+#define NEON_ADD "fadd"
+#define NEON_MAX "fmax"
+#endif
+#define MAX(chain, sum) NEON_MAX " v" #chain LANES ",v" #chain LANES ",v" #sum LANES "\n"
 #define ROUND                                                                       \
-  ".irp t,12,13,14,15,16,17,18,19,20,21,22,23\nfadd v\\t\\().4s,v24.4s,v25.4s\n.endr\n" \
+  ".irp t,12,13,14,15,16,17,18,19,20,21,22,23\n"                                   \
+  NEON_ADD " v\\t\\()" LANES ",v24" LANES ",v25" LANES "\n.endr\n"                 \
   MAX(0, 12) MAX(1, 13) MAX(2, 14) MAX(3, 15) MAX(4, 16) MAX(5, 17)                 \
   MAX(6, 18) MAX(7, 19) MAX(8, 20) MAX(9, 21) MAX(10, 22) MAX(11, 23)
 #define REPEAT "subs %0,%0,1\nb.ne 1b"

@@ -1,4 +1,4 @@
-"""The most fp32 add+max pairs that one core can do: a loop that touches nothing but registers."""
+"""The most add+max pairs that one core can do: a loop that touches nothing but registers."""
 
 import ctypes
 import platform
@@ -34,27 +34,31 @@ INSTRUCTION_SETS = {
 
 
 @cache
-def add_max_probe(isa: str) -> tuple[Callable[[], None], int]:
-    """A call of about 0.2 ms, and the pairs that it does. This processor must support `isa`."""
+def add_max_probe(isa: str, bits: int = 32) -> tuple[Callable[[], None], int]:
+    """A call of about 0.2 ms, and the pairs that it does. This processor must support `isa`.
+
+    The numbers are floats at 32 `bits`, and integers at 16 and 8.
+    """
     if isa not in INSTRUCTION_SETS:
         raise ValueError(f"unknown instruction set {isa!r}; choose from {', '.join(INSTRUCTION_SETS)}")
     if INSTRUCTION_SETS[isa].architecture != platform.machine():
         raise ValueError(f"{isa} does not run on {platform.machine()}")
     with tempfile.TemporaryDirectory() as directory:
-        add_max = ctypes.CDLL(str(build_library(isa, Path(directory)))).add_max
+        add_max = ctypes.CDLL(str(build_library(isa, Path(directory), bits))).add_max
     add_max.argtypes = [ctypes.c_uint64]
     add_max.restype = None
 
     seconds = min(timeit.repeat(partial(add_max, CALIBRATION_ROUNDS), number=1, repeat=50))
     rounds = max(1, round(CALIBRATION_ROUNDS * PROBE_SECONDS / seconds))
-    return partial(add_max, rounds), rounds * CHAINS * INSTRUCTION_SETS[isa].lanes
+    return partial(add_max, rounds), rounds * CHAINS * INSTRUCTION_SETS[isa].lanes * 32 // bits
 
 
-def build_library(isa: str, directory: Path) -> Path:
+def build_library(isa: str, directory: Path, bits: int = 32) -> Path:
     """Compiles the loop into a freestanding Linux library in `directory`, on any host."""
     instruction_set = INSTRUCTION_SETS[isa]
     library = directory / f"add_max_{isa}.so"
     target = ["-target", f"{instruction_set.architecture}-linux-none", f"-mcpu={instruction_set.zig_cpu}"]
     options = ["-O2", "-shared", "-fPIC", "-ffreestanding", "-nostdlib", f"-DISA_{isa}", f"-DCHAINS={CHAINS}"]
+    options += [f"-DBITS={bits}"] * (bits < 32)
     zig("cc", *target, *options, str(SOURCE), "-o", library.name, folder=directory)
     return library

@@ -52,9 +52,9 @@ _ARM_HARMLESS = r"""
     ldpsw prfu?m (ld|st)(r|ur|p|np|[1-4]) ld[1-4]r
     ldu?rs?[bhw] stu?r[bh] fadd fsub fneg fabs fabd fmax fmin fcm(eq|ge|gt|le|lt) fcmp fccmp fcsel
     [us](max|min)[vp]? cm(eq|ge|gt|hi|hs|le|lt|tst) bsl bit bif zip[12] uzp[12] trn[12] ext rev64 tbl xtn2?
-    [us]shll2? shl [us]shr abs add[pv] faddp f(max|min)[pv] fac(ge|gt) eon bics ror rev(16|32)? s[lr]i
+    [us]?shll2? shl [us]shr abs add[pv] faddp f(max|min)[pv] fac(ge|gt) eon bics ror rev(16|32)? s[lr]i
     shrn2? [us]xtl2? tbx [us]?bfm fcvt(z[su]|[ln]2?)? [us]cvtf frint[mnpz] f(max|min)nm [us](add|sub)[lw]2?
-    [us]add[l][pv] [us]q(add|sub|xtu?n2?) [us]abd [us]sra [us]shl addhn2?
+    [us]add[l][pv] [us]q(add|sub|xtu?n2?) [us]abd [us]r?sra [us]r?shl [us]rshr rshrn2? r?(add|sub)hn2? [us]r?hadd sqr?shru?n2? [us]adalp
 """
 
 ARCHITECTURES = {

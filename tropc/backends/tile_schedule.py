@@ -41,13 +41,10 @@ _TO_LOOPS = tvm.transform.Sequential(
 
 def _unrolled_taps(tile: Nest, unit: VectorUnit) -> int:
     """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
-    if tile.careful:
+    # The decoded weights of several taps would not fit the registers.
+    if tile.careful or tile.arithmetic.powers:
         return 0
-    cells = (
-        math.prod(tile.shape[:2])
-        * len(tile.bunch)
-        * (powers.terms + 1 if (powers := tile.arithmetic.powers) else 1)
-    )
+    cells = math.prod(tile.shape[:2]) * len(tile.bunch)
     # Given a whole window at once, a scheduler for in-order cores starts more loads than there are registers.
     whole = tile.has_two_stages or not (tile.channels or unit.hoists_sums)
     most = len(tile.taps) if whole else min(1, len(tile.taps))

@@ -8,9 +8,11 @@ import numpy as np
 
 from tropc.ir.operations import (
     FLOAT32,
+    INT32,
     Concat,
     Contraction,
     Convolution,
+    MatMul,
     Operation,
     Pad,
     Pads,
@@ -34,11 +36,19 @@ def border_of(operation: Operation) -> Pads | None:
 
 
 def allocate_activation(
-    shape: Sequence[int], order: Sequence[int], storage: Storage = Storage.ARENA, dtype: np.dtype = FLOAT32
+    shape: Sequence[int],
+    order: Sequence[int],
+    storage: Storage = Storage.ARENA,
+    dtype: np.dtype = FLOAT32,
+    *,
+    tiled_rows: bool = False,
 ) -> View:
-    """A buffer for `shape`. Channels-last rows get a cache line of slack where they would alias."""
+    """A buffer for `shape`. Rows that tiles read side by side get a cache line of slack where they would alias.
+
+    Those are channels-last rows, and with `tiled_rows` any.
+    """
     pitched = list(shape)
-    if order and order[-1] != len(shape) - 1 and shape[order[-1]] * 4 % _ALIASING_PITCH == 0:
+    if order and (tiled_rows or order[-1] != len(shape) - 1) and shape[order[-1]] * 4 % _ALIASING_PITCH == 0:
         pitched[order[-1]] += _CACHE_LINE // 4
     return replace(View.allocate(pitched, storage, order, dtype), shape=tuple(shape))
 
@@ -69,6 +79,7 @@ class Placement:
         self._views, self._homes = views, homes
         self._padders: dict[Value, Convolution | Pad] = {}
         self._row_major: set[Value] = set()
+        self._tiled_rows = {op.x for op in operations if isinstance(op, MatMul) and op.x.dtype == INT32}
         self._frames: dict[View, tuple[Operation, View]] = {}
         for operation in reversed(operations):
             self._note_wishes(operation)
@@ -111,7 +122,9 @@ class Placement:
         padder = self._padders.get(value)
         if padder is None or (border := border_of(padder)) is None:
             order = range(len(value.shape)) if value in self._row_major else order
-            return allocate_activation(value.shape, order, dtype=value.dtype)
+            return allocate_activation(
+                value.shape, order, dtype=value.dtype, tiled_rows=value in self._tiled_rows
+            )
         frame = allocate_activation(padded_shape(value.shape, border), order, dtype=value.dtype)
         view = interior(frame, border)
         self._frames[view] = padder, frame

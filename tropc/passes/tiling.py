@@ -19,6 +19,7 @@ from tropc.ir.view import View
 from tropc.passes.bunching import bunch_taps
 
 MAX_ROWS = 14
+MAX_DECODING_ROWS = 22  # the rows share the work of decoding a weight
 MAX_VECTORS = 8
 MAX_CAREFUL_ROWS = 4
 BUNCH_TEMPORARIES = 12  # registers for the sums in flight, and for operands that neighbouring rows share
@@ -56,6 +57,7 @@ class _Problem:
     stages: int
     epilogue_calls: int
     careful: bool
+    is_on_words: bool
 
     @classmethod
     def of(cls, nest: Nest, unit: VectorUnit) -> "_Problem":
@@ -73,7 +75,12 @@ class _Problem:
             stages=2 if nest.has_two_stages else 1,
             epilogue_calls=len(calls(nest.epilogue)),
             careful=nest.careful,
+            is_on_words=nest.is_on_words,
         )
+
+    @property
+    def most_rows(self) -> int:
+        return MAX_CAREFUL_ROWS if self.careful else MAX_DECODING_ROWS if self.w_fields > 1 else MAX_ROWS
 
     def fits(self, rows: int, vectors: int) -> bool:
         if self.unit.hoists_sums and self.slots_per_term > 1 and self.w_fields == 1:
@@ -104,6 +111,9 @@ class _Problem:
         slots += (w_loads + w_broadcasts) * self.slots_per_term * (self.w_fields > 1)
         # Loads rarely bound a step, but fewer is better, and a whole vector takes more cache bandwidth.
         traffic = (x_loads + w_loads) / 8 + broadcasts / 16
+        traffic += (
+            x_loads * self.unit.bytes / 512 * self.is_on_words
+        )  # quicker steps hide less of a split load
         if self.w_varies[-1] and self.steps * self.bunch * vectors * self.unit.bytes > PANEL_BYTES:
             traffic += w_loads
         step = max(self.bunch * max(slots, loads) / 2, LATENCY) + self.bunch * traffic
@@ -137,7 +147,7 @@ def _columns(problem: _Problem, vectors: int) -> Iterator[_Column]:
     *outer, _ = problem.extents
     yield _Column(math.prod(outer) * problem.tile_cycles(None, 1, vectors), None, ())
     for axis, extent in reversed(list(enumerate(outer))):
-        for most in range(2, min(extent, MAX_CAREFUL_ROWS if problem.careful else MAX_ROWS) + 1):
+        for most in range(2, min(extent, problem.most_rows) + 1):
             # The careful kernel rarely runs, so it is kept small: one height, one vector.
             if problem.fits(most, vectors) and not (problem.careful and extent % most):
                 heights = _share_rows(extent, most)

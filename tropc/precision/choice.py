@@ -13,7 +13,7 @@ from tropc.errors import TropcError
 from tropc.ir.counts import count
 from tropc.ir.graph import Graph
 from tropc.ir.operations import FLOAT32, INT16, Contraction, Operation
-from tropc.ir.powers import COARSE, FINE
+from tropc.ir.powers import COARSE, FINE, Powers
 from tropc.passes.fixed_point.intervals import intervals, limits_of
 from tropc.passes.fixed_point.ranges import Range, Ranges, observed
 from tropc.passes.fixed_point.rewrite import Setting, fixed_point
@@ -40,6 +40,7 @@ class _Allowance:
 
 
 _ALLOWANCES = {"int16": _Allowance(0.003, 0.001, 0.001), "int8": _Allowance(0.03, 0.01, 0.01)}
+_CHEAP_FORMS = {"int16": COARSE, "int8": Powers(2)}
 # With more relative error than this, a bundle is no longer the model.
 _USELESS = 0.1
 # (samples, operations in all): how much NumPy runs for the ranges and the report, and for one trial.
@@ -78,7 +79,9 @@ def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -
 class _Search:
     def __init__(self, graph: Graph, numerics: Numerics, ranges: Ranges, samples: Sequence[Sample]) -> None:
         self._graph, self._numerics, self._ranges, self._samples = graph, numerics, ranges, samples
-        self._cheap = Setting(np.dtype(numerics.precision), COARSE if numerics.mul_free else None)
+        self._cheap = Setting(
+            np.dtype(numerics.precision), _CHEAP_FORMS[numerics.precision] if numerics.mul_free else None
+        )
         self._accurate = Setting(INT16, FINE if numerics.mul_free else None)
         self._layers = [op for op in graph.operations if isinstance(op, Contraction)]
         self._choices = [

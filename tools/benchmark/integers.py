@@ -1,0 +1,113 @@
+"""Integer and shift-add layers, beside ordinary fp32 layers of the same shape in onnxruntime."""
+
+import platform
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx
+
+import tropc
+from tools.benchmark.compiled import CLoop, compile_workload, python_call
+from tools.benchmark.limit import add_max_probe
+from tools.benchmark.peers import ordinary
+from tools.benchmark.timing import Loop, median_seconds, python_loop
+from tools.benchmark.workloads import MM, STANDARD, Dense, TropicalConv, Workload
+from tropc.backends import build
+from tropc.ir.program import Kernel, Nest, Program
+from tropc.passes.pack_constants import Constants, pack_constants
+from tropc.runtime import host
+from tropc.runtime.manifest import Manifest, read_manifest
+
+PRECISIONS = {"int16": 16, "int8": 8}
+# Only the shapes count: these run as Conv, MatMul and Gemm.
+ORDINARY_LAYERS = (
+    *STANDARD[:5],
+    Workload("1x1 256>256 14x14", (1, 256, 14, 14), (TropicalConv("max", "sum", 256, (1, 1)),)),
+    MM,
+    Workload("Dense 784>256", (1, 784), (Dense(256),)),
+    Workload("Dense 1024>1024", (1, 1024), (Dense(1024),)),
+    Workload("Dense 64x1024>256", (64, 1024), (Dense(256),)),
+)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`share` is of the integer add+max limit, and `kernel_share` leaves out conversions and copies."""
+
+    seconds: float
+    ordinary_seconds: float
+    manifest: Manifest
+    share: float | None = None
+    kernel_share: float | None = None
+
+    @property
+    def setting(self) -> str:
+        """What the compiler chose."""
+        layers = [layer for layer in self.manifest.layers if "precision" in layer]
+        terms = (f", {layer['terms']} terms" if "terms" in layer else "" for layer in layers)
+        return "/".join(
+            dict.fromkeys(layer["precision"] + each for layer, each in zip(layers, terms, strict=True))
+        )
+
+
+def _calibration(workload: Workload, precision: str) -> dict[str, Any]:
+    return {"precision": precision, "calibrate": np.stack(workload.inputs())}
+
+
+def _tiles_alone(program: Program) -> tuple[Program, Constants]:
+    program, constants = pack_constants(program)
+    layers = (
+        replace(
+            layer,
+            steps=tuple(s for s in layer.steps if isinstance(s, Kernel) and isinstance(s.parts[0], Nest)),
+        )
+        for layer in program.layers
+    )
+    return replace(program, layers=tuple(layers)), constants
+
+
+def tropical_timings(workload: Workload, rounds: int) -> Iterator[Timing]:
+    """One for each precision, all measured together."""
+    loops: dict[str, Loop] = {"ordinary": python_loop(ordinary(workload))}
+    manifests, probe_pairs = {}, {}
+    for precision, bits in PRECISIONS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            compile_into = partial(compile_workload, workload, **_calibration(workload, precision))
+            bundle = compile_into(Path(folder, "whole"))
+            with mock.patch.object(build, "pack_constants", _tiles_alone):
+                loops[f"{precision} kernel"] = CLoop(workload, compile_into(Path(folder, "tiles")))
+            loops[precision], manifests[precision] = (
+                python_loop(python_call(workload, bundle)),
+                read_manifest(bundle),
+            )
+        isa = next(
+            each for each in manifests[precision].instruction_sets if host.runs(platform.machine(), each)
+        )
+        probe, probe_pairs[precision] = add_max_probe(isa, bits)
+        loops[f"{precision} limit"] = python_loop(probe)
+    seconds = median_seconds(loops, rounds)
+    for precision, manifest in manifests.items():
+        least = workload.pairs * seconds[f"{precision} limit"] / probe_pairs[precision]
+        shares = (least / seconds[name] for name in (precision, f"{precision} kernel"))
+        yield Timing(seconds[precision], seconds["ordinary"], manifest, *shares)
+
+
+def ordinary_timings(workload: Workload, rounds: int) -> Iterator[Timing]:
+    """The ordinary layer at int16, and then under --mul-free at each precision."""
+    loops: dict[str, Loop] = {"ordinary": python_loop(ordinary(workload))}
+    manifests = {}
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(workload.ordinary_onnx(), path := Path(folder, "net.onnx"))
+        for precision, mul_free in (("int16", False), *((each, True) for each in PRECISIONS)):
+            bundle = Path(folder, name := f"{precision}-{mul_free}")
+            options = _calibration(workload, precision)
+            manifests[name] = tropc.compile(path, output=bundle, mul_free=mul_free, **options)
+            loops[name] = python_loop(python_call(workload, bundle))
+    seconds = median_seconds(loops, rounds)
+    return (Timing(seconds[name], seconds["ordinary"], manifest) for name, manifest in manifests.items())
