@@ -9,6 +9,9 @@ import numpy as np
 
 from tropc.ir.operations import FLOAT32, Shape
 
+# Kernels index and count with 32 bits.
+MAX_BUFFER_ELEMENTS = 2**30
+
 
 class Storage(Enum):
     CALLER = auto()  # a model input or output: not a byte outside it may be touched

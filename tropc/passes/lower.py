@@ -25,7 +25,7 @@ from tropc.ir.operations import (
     Transpose,
 )
 from tropc.ir.program import Assignment, Kernel, Layer, Program, Reduction, kernels_of
-from tropc.ir.view import Storage, View, coalesce
+from tropc.ir.view import MAX_BUFFER_ELEMENTS, Storage, View, coalesce
 from tropc.passes.gpu.contractions import fold_contraction
 from tropc.passes.gpu.operands import GpuEmitter
 from tropc.passes.guard import guarded_steps
@@ -33,8 +33,6 @@ from tropc.passes.placement import Placement, places_of_parts
 from tropc.passes.slicing import sliced_layouts
 from tropc.passes.staging import Emitter, Stager, copy
 
-# Kernels index with 32 bits.
-MAX_BUFFER_ELEMENTS = 2**30
 _INT32 = np.dtype(np.int32)
 
 

@@ -55,7 +55,7 @@ def test_every_range_of_batches_matches_the_formula(build, random, arbitrary_gpu
 
 def test_tiles_along_the_batch_and_tensors_without_one(build, random, arbitrary_gpu_plans, monkeypatch):
     arbitrary_gpu_plans()
-    monkeypatch.setattr(planning, "_MOST_ELEMENTS", 30 * 37)  # so 61 samples take three passes
+    monkeypatch.setattr(planning, "MAX_BUFFER_ELEMENTS", 30 * 37)  # so 61 samples take three passes
     model = parse(
         """m (float[N,37] x, float[37,22] v) => (float[N,9] y, float[37,22] doubled) {
             doubled = Add (v, v)

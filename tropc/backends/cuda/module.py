@@ -21,9 +21,6 @@ class Grid:
     items_per_block: int
     repeats: int
 
-    def blocks(self, batch: int) -> int:
-        return -(-batch // self.samples * self.items // self.items_per_block) * self.repeats
-
 
 @dataclass(frozen=True)
 class Launch:

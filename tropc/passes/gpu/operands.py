@@ -7,11 +7,9 @@ from tropc.errors import TropcError
 from tropc.ir.expression import IDENTITY, Operand, call
 from tropc.ir.fold import INT16, INT32, Fold
 from tropc.ir.program import Assignment, Part, Reduction
-from tropc.ir.view import Storage, View
+from tropc.ir.view import MAX_BUFFER_ELEMENTS, Storage, View
 from tropc.passes.staging import Emitter
 
-# Kernels count steps with 32 bits.
-_MOST_TERMS = 2**30
 _ENOUGH_BLOCKS, _LEAST_TERMS_PER_BLOCK = 256, 8192
 
 _X, _W = Operand(0), Operand(1)
@@ -131,8 +129,10 @@ class GpuEmitter(Emitter):
                 super().emit(self._prepared(fold))
 
     def _prepared(self, fold: Fold) -> Fold:
-        if fold.depth > _MOST_TERMS:
-            raise TropcError(f"a reduction has {fold.depth:,} terms, and target cuda takes {_MOST_TERMS:,}")
+        if fold.depth > MAX_BUFFER_ELEMENTS:
+            raise TropcError(
+                f"a reduction has {fold.depth:,} terms, and target cuda takes {MAX_BUFFER_ELEMENTS:,}"
+            )
         if len(fold.sources) != 2:
             return fold
         fold = _with_packed_constants(fold, self)

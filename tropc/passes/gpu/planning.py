@@ -6,15 +6,13 @@ from dataclasses import dataclass, replace
 from tropc.ir.fold import Fold
 from tropc.ir.machine import Gpu
 from tropc.ir.program import Kernel, Program, kernels_of
-from tropc.ir.view import Buffer, Storage
+from tropc.ir.view import MAX_BUFFER_ELEMENTS, Buffer, Storage
 from tropc.passes.gpu.candidates import candidates
 from tropc.passes.gpu.cost import cycles
 from tropc.passes.gpu.operands import as_fold
 from tropc.passes.gpu.plans import Plan, Streamed
 from tropc.passes.gpu.tiles import Tile
 
-# Kernels index with 32 bits.
-_MOST_ELEMENTS = 2**30
 # The least batch of each range, and the one that it is tuned for.
 _BATCHES = ((1, 1), (4, 8), (24, 64))
 # A range gets its own kernel if that saves this share of the time, launch included.
@@ -55,7 +53,7 @@ class Batch:
             (buffer.size for buffer in buffers if buffer.storage is not Storage.CONSTANT), default=1
         )
         temporaries = (buffer for buffer in buffers if buffer.storage is Storage.ARENA)
-        return cls(frozenset((*batched_ports, *temporaries)), _MOST_ELEMENTS // max(1, largest))
+        return cls(frozenset((*batched_ports, *temporaries)), MAX_BUFFER_ELEMENTS // max(1, largest))
 
     @property
     def varies(self) -> bool:
