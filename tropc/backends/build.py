@@ -10,7 +10,7 @@ from tropc.backends.link import link
 from tropc.backends.symbols import Symbols
 from tropc.backends.targets import Target
 from tropc.ir.graph import Graph
-from tropc.ir.program import kernels_of
+from tropc.ir.program import Layer, kernels_of
 from tropc.passes.lower import lower
 from tropc.passes.pack_constants import pack_constants
 from tropc.passes.plan_memory import plan_memory
@@ -37,8 +37,8 @@ def build_for_cpu(
 ) -> Built:
     from tropc.backends.codegen import write_object  # TVM takes seconds to load, so refusals come first
 
-    graph = in_words(graph, target.unit)
-    program, constants = pack_constants(lower(graph, target.unit))
+    encoded = in_words(graph, target.unit)
+    program, constants = pack_constants(lower(encoded, target.unit))
     arena, symbols, sets = plan_memory(program), Symbols(name, program), target.instruction_sets
     objects = {f"{each.name}.o": each for each in sets}
     for file, instruction_set in objects.items():
@@ -48,8 +48,9 @@ def build_for_cpu(
     (folder / "weights.bin").write_bytes(constants.block)
     library, archive, *_ = bundle_files(name)
     link(folder, ENTRY_POINTS, list(objects), target, library, archive)
-    lowered = dict(zip(graph.operations, program.layers, strict=True))
-    layers = [[lowered[op] for op in ops] for ops in graph.layers()]
+    layers: list[list[Layer]] = [[] for _ in graph.layers()]
+    for number, lowered in zip(graph.layer_numbers(encoded.operations), program.layers, strict=True):
+        layers[number].append(lowered)
     return Built(
         architecture=target.architecture,
         instruction_sets=[each.name for each in sets],

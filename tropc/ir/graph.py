@@ -1,6 +1,7 @@
 """A model as operations in execution order."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tropc.ir.operations import Operation, Value
@@ -56,6 +57,11 @@ class Graph:
         for operation in self.operations:
             layers[operation.name, operation.kind].append(operation)
         return list(layers.values())
+
+    def layer_numbers(self, operations: Iterable[Operation]) -> list[int]:
+        """Where among `layers` each belongs. They may be those of a graph that was made from this one."""
+        numbers = {(first.name, first.kind): number for number, (first, *_) in enumerate(self.layers())}
+        return [numbers[operation.name, operation.kind] for operation in operations]
 
     def users(self) -> dict[Value, list[Operation | Port]]:
         """The operations and output ports that read each value, once each."""

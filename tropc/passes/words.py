@@ -135,7 +135,6 @@ class _Encoder:
 
 
 def in_words(graph: Graph, machine: VectorUnit | Gpu) -> Graph:
-    """The layers stay the same, and in the same order."""
     producers, operations = {op.output: op for op in graph.operations}, list[Operation]()
     for op in graph.operations:
         encoded = (

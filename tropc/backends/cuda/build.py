@@ -41,12 +41,11 @@ def build_for_gpu(
     nvrtc.supported_architectures()  # a missing extra is refused before the work starts
     from tropc.backends.cuda.codegen import generate
 
-    graph = in_words(graph, target.gpu)
-    program, constants = pack_constants(lower(graph, target.gpu))
+    encoded = in_words(graph, target.gpu)
+    program, constants = pack_constants(lower(encoded, target.gpu))
     arena, ports = plan_memory(program), program.inputs + program.outputs
     batched = [buffer for buffer, tensor in zip(ports, [*inputs, *outputs], strict=True) if tensor.batched]
-    numbers = {op: number for number, ops in enumerate(graph.layers()) for op in ops}
-    module = generate(name, program, [numbers[op] for op in graph.operations], batched, target.gpu)
+    module = generate(name, program, graph.layer_numbers(encoded.operations), batched, target.gpu)
     with ThreadPoolExecutor() as pool:
         compiled = pool.map(partial(_image_without_spills, module.source), target.images)
         images = dict(zip(target.images, compiled, strict=True))
