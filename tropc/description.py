@@ -29,7 +29,7 @@ def group_layers(graph: Graph) -> list[list[Operation]]:
 def _reductions(op: Contraction) -> str:
     return (
         op.arithmetic.channel
-        if op.kind == "TropicalMatMul"
+        if op.kind in ("TropicalMatMul", "CSPNN")
         else f"{op.arithmetic.window}/{op.arithmetic.channel}"
     )
 
@@ -40,7 +40,7 @@ def describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
     return {
         "name": ops[0].name,
         "op": ops[0].kind,
-        "reductions": ", ".join(map(_reductions, tropical)) or None,
+        "reductions": ", ".join(dict.fromkeys(map(_reductions, tropical))) or None,
         "fused": list(dict.fromkeys(kind for op in ops for kind in op.fused if kind != op.kind)),
         "shape": list(ops[-1].output.shape),
         "counts": count(ops),

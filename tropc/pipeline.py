@@ -13,6 +13,7 @@ from tropc.frontend.loading import read_model
 from tropc.frontend.operators import inline_other_functions
 from tropc.frontend.shapes import ShapeOption, input_shapes
 from tropc.ir.graph import Graph
+from tropc.passes.cspnn import choose_cspnn_forms
 from tropc.passes.distribute_reductions import distribute_reductions
 from tropc.passes.fold_affine import fold_affine
 from tropc.passes.fuse import fuse
@@ -42,4 +43,4 @@ def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
         shapes = input_shapes(model.graph, shape)
         graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
     graph = replace(graph, source_weights=fingerprint(model))
-    return fuse(fold_affine(sink_broadcasts(_lifted(graph))))
+    return fuse(fold_affine(sink_broadcasts(_lifted(choose_cspnn_forms(graph)))))

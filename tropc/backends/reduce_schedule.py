@@ -1,4 +1,4 @@
-"""The CPU schedule for reductions that are not contractions: pooling, statistics, and unlifted idioms.
+"""The CPU schedule for reductions: pooling, statistics, unlifted idioms, and streamed contractions.
 
 Vectors run along whichever axis is cheapest to load. Along a kept axis, each lane is a result of its own,
 and the last vector overlaps its neighbour. Along a reduced axis, the tail is taken in ever narrower vectors,
@@ -27,6 +27,8 @@ _UNROLLED_TERMS = 9
 
 
 def _vector_axis(reduction: Reduction, unit: VectorUnit) -> int:
+    if reduction.vector_axis is not None:
+        return reduction.vector_axis
     shape = reduction.target.shape
     results = math.prod(shape[: reduction.kept_axes])
 
@@ -114,53 +116,64 @@ class _Emitter:
         )
 
 
+def _results(emitter: _Emitter, kept: Sequence[int], body: Callable[[list[list[Expr]]], Stmt]) -> Stmt:
+    """Loop over `kept`, handing `body` the indices of the results that are computed abreast."""
+    looped = len(kept) - emitter.reduction.abreast
+    return tir.loops(kept[:looped], lambda outer: body([[*outer, *at] for at in np.ndindex(*kept[looped:])]))
+
+
 def _along_kept_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[int], width: int) -> Stmt:
-    def some_vectors(outer: list[Expr], starts: list[Expr]) -> Stmt:
+    def some_vectors(results: list[list[Expr]], starts: list[Expr]) -> Stmt:
+        places = [[*result, start] for result in results for start in starts]
+
         def terms(block: Block, indices: list[Expr]) -> list[Expr]:
-            return [emitter.term(block, [*outer, start, *indices], width) for start in starts]
+            return [emitter.term(block, [*place, *indices], width) for place in places]
 
         block = Block()
-        for start, total in zip(
-            starts, emitter.accumulate(block, reduced, terms, len(starts), width), strict=True
+        for place, total in zip(
+            places, emitter.accumulate(block, reduced, terms, len(places), width), strict=True
         ):
-            emitter.finish(block, [*outer, start], total)
+            emitter.finish(block, place, total)
         return block.finish()
 
-    together = 1 if math.prod(reduced) <= _UNROLLED_TERMS else _ACCUMULATORS
-    return tir.loops(
-        kept[:-1], lambda outer: cover(kept[-1], width, together, lambda s: some_vectors(outer, s))
-    )
+    def some_rows(results: list[list[Expr]]) -> Stmt:
+        together = 1 if math.prod(reduced) <= _UNROLLED_TERMS else math.ceil(_ACCUMULATORS / len(results))
+        return cover(kept[-1], width, together, lambda starts: some_vectors(results, starts))
+
+    return _results(emitter, kept[:-1], some_rows)
 
 
 def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[int], width: int) -> Stmt:
     *outer, extent = reduced
 
-    def one_result(result: list[Expr]) -> Stmt:
-        block, done = Block(), 0
-        pending: list[Expr] = []  # partial results, all `size` lanes wide
+    def some_results(results: list[list[Expr]]) -> Stmt:
+        block, done, count = Block(), 0, len(results)
+        most_chains = math.ceil(_ACCUMULATORS / count)
+        pending: list[Expr] = []  # partial results, all `size` lanes wide, for each result in turn
 
         def stretch(start: int, rounds: int, chains: int, size: int) -> list[Expr]:
             def terms(inner: Block, indices: list[Expr]) -> list[Expr]:
                 *rest, i = indices
                 starts = (start + i * (chains * size) + chain * size for chain in range(chains))
-                return [emitter.term(inner, [*result, *rest, at], size) for at in starts]
+                return [emitter.term(inner, [*result, *rest, at], size) for at in starts for result in results]
 
-            return emitter.accumulate(block, [*outer, rounds], terms, chains, size)
+            return emitter.accumulate(block, [*outer, rounds], terms, chains * count, size)
 
         for size in (width >> halvings for halvings in range(width.bit_length())):
-            for most in (_ACCUMULATORS, _ACCUMULATORS - 1):
+            for most in (most_chains, most_chains - 1):
                 if chains := min(most, (extent - done) // size):
                     rounds = (extent - done) // (chains * size)
                     pending += stretch(done, rounds, chains, size)
                     done += rounds * chains * size
-            total = functools.reduce(functools.partial(emitter.combine, block), pending)
-            pending = [
-                tir.shuffle([total], range(half, half + size // 2)) for half in (0, size // 2) if size > 1
-            ]
-        emitter.finish(block, result, total)
+            combine = functools.partial(emitter.combine, block)
+            totals = [functools.reduce(combine, pending[first::count]) for first in range(count)]
+            halves = [range(half, half + size // 2) for half in (0, size // 2) if size > 1]
+            pending = [tir.shuffle([total], half) for half in halves for total in totals]
+        for result, total in zip(results, totals, strict=True):
+            emitter.finish(block, result, total)
         return block.finish()
 
-    return tir.loops(kept, one_result)
+    return _results(emitter, kept, some_results)
 
 
 def reduction_loops(reduction: Reduction, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
@@ -10,7 +10,8 @@ import onnx.inliner
 from onnx import AttributeProto, helper
 
 from tropc.errors import TropcError
-from tropc.frontend.portable import OLDEST_OPSET, Body, PortableConv, PortableMatMul
+from tropc.frontend.portable import OLDEST_OPSET, Body, PortableConv, PortableCSPNN, PortableMatMul
+from tropc.ir.stages import SEMIRINGS
 
 DOMAIN = "ai.tropc"
 VERSION = 1
@@ -22,9 +23,18 @@ _DEFAULT_OPSET = 20
 @dataclass(frozen=True)
 class Signature:
     inputs: tuple[str, ...]  # The first two are required.
-    choices: dict[str, tuple[str, ...]]  # The required attributes, all strings, and their values.
+    choices: dict[str, tuple[str, ...]]  # The string attributes, and their values.
     options: dict[str, int]  # The other attributes, and their types.
-    portable: type[PortableConv | PortableMatMul]
+    portable: type[PortableConv | PortableMatMul | PortableCSPNN]
+    defaults: dict[str, str] = field(default_factory=dict)  # Choices without one are required.
+    variadic: bool = False  # If so, the last input repeats, and none may be left out.
+
+    def formals(self, count: int) -> tuple[str, ...]:
+        """The names of the first `count` inputs, or of as many as there can be."""
+        if not self.variadic:
+            return self.inputs[:count]
+        *fixed, last = self.inputs
+        return (*fixed, *(f"{last}{number}" for number in range(count - len(fixed))))
 
     @property
     def attribute_types(self) -> dict[str, int]:
@@ -46,6 +56,14 @@ SIGNATURES = {
     ),
     "TropicalMatMul": Signature(
         inputs=("A", "B"), choices={"reduce": ("min", "max")}, options={}, portable=PortableMatMul
+    ),
+    "CSPNN": Signature(
+        inputs=("X", "W"),
+        choices={"semiring": tuple(SEMIRINGS)},
+        options={},
+        portable=PortableCSPNN,
+        defaults={"semiring": "linear"},
+        variadic=True,
     ),
 }
 
@@ -142,7 +160,7 @@ def _import_opsets(model: onnx.ModelProto) -> int:
 
 def _function_for(node: onnx.NodeProto, opset: int) -> onnx.FunctionProto:
     operator, attributes = SIGNATURES[node.op_type], read_attributes(node)
-    formals = operator.inputs[: len(node.input)]
+    formals = operator.formals(len(node.input))
     operands = [formal if actual else "" for formal, actual in zip(formals, node.input, strict=True)]
 
     body = Body(opset)
@@ -159,10 +177,12 @@ def _function_for(node: onnx.NodeProto, opset: int) -> onnx.FunctionProto:
 def read_attributes(node: onnx.NodeProto) -> dict[str, Any]:
     """A tropical node's attributes, once the node is checked against its signature."""
     operator = SIGNATURES[node.op_type]
-    if not (2 <= len(node.input) <= len(operator.inputs) and all(node.input[:2]) and len(node.output) == 1):
-        raise _refusal(node, f"it must have the inputs {', '.join(operator.inputs)} and one output")
+    count, required = len(node.input), node.input if operator.variadic else node.input[:2]
+    if not (2 <= count <= len(operator.formals(count)) and all(required) and len(node.output) == 1):
+        inputs = (*operator.formals(3), "...") if operator.variadic else operator.inputs
+        raise _refusal(node, f"it must have the inputs {', '.join(inputs)} and one output")
     types = operator.attribute_types
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = dict(operator.defaults)
     for attribute in node.attribute:
         if attribute.name not in types:
             raise _refusal(node, f"it has no attribute {attribute.name!r}, only {', '.join(types)}")

@@ -19,7 +19,7 @@ from tropc.frontend.portable import OLDEST_OPSET
 
 _FATAL_ONLY = 4
 _OVERRIDABLE_IR_VERSION = 4  # from here on, an initializer that is also an input can be fed
-_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "TropicalConv", "TropicalMatMul"}
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "TropicalConv", "TropicalMatMul", "CSPNN"}
 # With these the reference evaluator multiplies by zeros of its own, which makes NaN of an infinity.
 _MISJUDGE_INFINITIES = {"Conv", "Resize", "Upsample"}
 

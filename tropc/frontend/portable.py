@@ -1,4 +1,4 @@
-"""TropicalConv and TropicalMatMul spelt in standard ONNX operators.
+"""The `ai.tropc` operators spelt in standard ONNX operators.
 
 The bodies read every shape, and even the rank, at run time, so one function serves any operands.
 They accumulate in loops, which keeps the file small and the memory near the size of the result.
@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+from tropc.ir.stages import SEMIRINGS, STAGE_ORDER
 
 OLDEST_OPSET = 13  # Unsqueeze has taken its axes as an input since this one.
 _CAST_LIKE_OPSET = 15
@@ -210,3 +212,36 @@ class PortableMatMul:
         rows = op.Slice(a_shape, [-2], [-1])
         columns = op.Slice(b_shape, op.Sub(matrix_rank, 1), [_END])
         return op.Reshape(y, op.join(op.Slice(op.Shape(first), [0], [-3]), rows, columns))
+
+
+@dataclass(frozen=True)
+class PortableCSPNN:
+    """One configuration of CSPNN. The field is the node's attribute."""
+
+    semiring: str
+
+    def emit(self, op: Body, x: str, *weights: str) -> str:
+        for w in weights:
+            x = self._stage(op, x, w)
+        return x
+
+    def _stage(self, op: Body, x: str, w: str) -> str:
+        """Loop over a block's positions, on arrays of [N, ay, ry, ax, rx], as `ir/stages.py` names them."""
+        x_shape, w_shape, reduction = op.Shape(x), op.Shape(w), SEMIRINGS[self.semiring].channel
+        batch, height, width = (op.Gather(x_shape, [axis]) for axis in range(3))
+        qy, qx, jy, jx, ly, lx, uy, ux, vy, vx = (op.Gather(w_shape, [axis]) for axis in range(10))
+        ay, ry, ax, rx, count = (op.Mul(*pair) for pair in ((qy, vy), (ly, jy), (qx, vx), (lx, jx), (uy, ux)))
+
+        by, bx = op.Div(height, op.Mul(ry, uy)), op.Div(width, op.Mul(rx, ux))  # 1, unless planes switch
+        digits = op.Transpose(op.Reshape(x, op.join(batch, by, ry, uy, bx, rx, ux)), perm=[3, 6, 0, 1, 2, 4, 5])
+        blocks = op.Reshape(digits, op.join(count, batch, by, ry, bx, rx))
+        positions_first = op.Transpose(w, perm=[*STAGE_ORDER[-2:], *STAGE_ORDER[:-2]])
+        kernels = op.Reshape(positions_first, op.join(count, ay, ry, ax, rx))
+
+        def term(position: str) -> str:
+            combine = "Mul" if reduction == "sum" else "Add"
+            return op.apply(combine, op.Gather(blocks, position), op.Gather(kernels, position))
+
+        empty = op.Expand(op.scalar(_IDENTITIES[reduction], like=x), op.join(batch, ay, ry, ax, rx))
+        y = op.fold(reduction, count, empty, term)
+        return op.Reshape(y, op.join(batch, op.Mul(ay, ry), op.Mul(ax, rx)))

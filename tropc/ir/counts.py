@@ -10,7 +10,6 @@ from tropc.ir.operations import (
     Contraction,
     Convolution,
     Elementwise,
-    Gather,
     Operation,
     Reduce,
 )
@@ -50,9 +49,6 @@ def count(operations: Iterable[Operation]) -> dict[str, int]:
 
 
 def multiplies(op: Operation) -> bool:
-    """Whether it needs multiply instructions, for its arithmetic or to turn indices into addresses."""
-    if isinstance(op, Gather):
-        return op.indices.data is None
     return any(
         FUNCTIONS[function].multiplies and times for function, times in _functions_per_element(op).items()
     )

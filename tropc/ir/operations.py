@@ -151,6 +151,22 @@ class MatMul(Contraction):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class InnerProduct(Contraction):
+    """`x` and `w` broadcast to the output's shape, followed by the reduced axes. `x` has every axis.
+
+    So every result may have weights of its own, as in a stage of a CSPNN.
+    """
+
+    @property
+    def reduced_shape(self) -> Shape:
+        return self.x.shape[len(self.output.shape) :]
+
+    @property
+    def channels(self) -> int:
+        return math.prod(self.reduced_shape)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Elementwise(Operation):
     """An expression over operands that broadcast as in NumPy."""
 

@@ -67,7 +67,11 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Reduction:
-    """`target = epilogue(reducer of expression(*sources), *extras)`, over all but the first `kept_axes`."""
+    """`target = epilogue(reducer of expression(*sources), *extras)`, over all but the first `kept_axes`.
+
+    With a `vector_axis`, which is the last kept axis or the last of all, the axes are in loop order. Results
+    along the last `abreast` of the other kept axes are then computed together, and share their loads.
+    """
 
     reducer: Reducer
     kept_axes: int
@@ -76,6 +80,8 @@ class Reduction:
     sources: tuple[View, ...]
     epilogue: Expression = IDENTITY
     extras: tuple[View, ...] = ()
+    vector_axis: int | None = None
+    abreast: int = 0
 
     @property
     def views(self) -> tuple[View, ...]:

@@ -15,6 +15,7 @@ from tropc.ir.operations import (
     Convolution,
     Elementwise,
     Gather,
+    InnerProduct,
     MatMul,
     Operation,
     Pad,
@@ -78,6 +79,10 @@ def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarra
                 return evaluate(
                     op.epilogue, [_multiply(op, array(op.x), array(op.w)), *map(array, op.extras)]
                 )
+            case InnerProduct():
+                terms = FUNCTIONS[op.arithmetic.combine].reference(array(op.x), array(op.w))
+                reduced = _REDUCERS[op.arithmetic.channel].reduce(terms.reshape(*op.output.shape, -1), -1)
+                return evaluate(op.epilogue, [reduced, *map(array, op.extras)])
             case Elementwise():
                 return np.broadcast_to(
                     evaluate(op.expression, list(map(array, op.operands))), op.output.shape

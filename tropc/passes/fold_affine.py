@@ -21,6 +21,7 @@ from tropc.ir.operations import (
     Contraction,
     Convolution,
     Elementwise,
+    MatMul,
     Operation,
     Reshape,
     Value,
@@ -60,7 +61,7 @@ def _as_affine(op: Operation | None) -> tuple[Value, Affine] | None:
 
 def _is_foldable(op: Operation | None) -> bool:
     return (
-        isinstance(op, Contraction)
+        isinstance(op, Convolution | MatMul)
         and op.arithmetic == LINEAR
         and op.w.data is not None
         and op.epilogue == IDENTITY

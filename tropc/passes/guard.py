@@ -7,7 +7,7 @@ there is one, and a small careful kernel runs only if a NaN, or infinities of op
 
 from dataclasses import replace
 
-from tropc.ir.expression import IDENTITY
+from tropc.ir.expression import IDENTITY, Expression, Operand, call
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, Value
 from tropc.ir.program import Assignment, Guard, Kernel, Special, Step
@@ -24,6 +24,13 @@ def _known(value: Value) -> Special:
 def may_mask(op: Contraction) -> bool:
     mask = Special.found_in(REDUCER_IDENTITY[op.arithmetic.window])
     return op.arithmetic.masks and (op.w.data is None or mask in _known(op.w))
+
+
+def exact_term(op: Contraction) -> Expression:
+    """What is reduced, with $0 from x and $1 from w, whatever they hold."""
+    x, w, identity = Operand(0), Operand(1), REDUCER_IDENTITY[op.arithmetic.window]
+    term = call(op.arithmetic.combine, x, w)
+    return call("where", call("equal", w, identity), identity, term) if may_mask(op) else term
 
 
 def _fast_is_always_exact(op: Contraction, unit: VectorUnit) -> bool:
@@ -47,6 +54,8 @@ def _with_scan(kernels: list[Kernel], source: View, operand: str) -> list[Kernel
 
 def guarded_steps(layout: Layout, unit: VectorUnit) -> list[Step]:
     op = layout.op
+    if layout.streams:
+        return [*layout.before, Kernel(tuple(layout.streams)), *layout.after]
     fast = Kernel(tuple(replace(nest, inside=None) for nest in layout.nests))
     if _fast_is_always_exact(op, unit):
         return [*layout.before, fast, *layout.after]

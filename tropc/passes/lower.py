@@ -131,8 +131,14 @@ def _checked_offsets(indices: View, extent: int, stride: int, emitter: Emitter) 
     # A GPU runs on past a failed check.
     safe = call("minimum", call("maximum", from_start, 0), extent - 1)
     offsets = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
-    emitter.emit(Assignment(offsets, call("multiply", safe, stride), (indices,)))
-    return offsets
+    emitter.emit(Assignment(offsets, safe, (indices,)))
+    if stride == 1:
+        return offsets
+    # A table takes the place of a multiply.
+    table = View.of(np.arange(extent, dtype=_INT32) * stride).with_axes(0, 1, [], []).broadcast(indices.shape)
+    scaled = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
+    emitter.emit(Assignment(scaled, IDENTITY, (table,), offsets))
+    return scaled
 
 
 def _gather(op: Gather, placement: Placement, emitter: Emitter) -> View:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import Contraction, Convolution, Value
+from tropc.ir.operations import Contraction, Convolution, InnerProduct, Value
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Layout
 from tropc.passes.layouts.choice import best_layout, output_orders
@@ -33,6 +33,8 @@ Box = dict[int, range]  # the part of each sliced axis; the others are whole
 
 def _sliceable_axes(op: Contraction, x: View) -> Iterator[tuple[int, int]]:
     """Output axes, slowest first, each with the multiple that its slices must be."""
+    if isinstance(op, InnerProduct):
+        return
     if not isinstance(op, Convolution):
         *leading, rows, _ = range(len(op.output.shape))
         yield from ((axis, 1) for axis in leading)

@@ -8,6 +8,7 @@ from tropc.frontend.translate import (  # noqa: F401
     arithmetic,
     constants,
     convolutions,
+    cspnn,
     gathering,
     logic,
     normalizations,

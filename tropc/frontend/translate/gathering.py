@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import numpy as np
 
 from tropc.frontend.node import Attribute, Node, operator
+from tropc.frontend.translate.formulas import X, Y, add
 from tropc.ir.operations import Value
 
 _NO_REDUCTION = "`reduction` is `none`"
@@ -60,12 +62,16 @@ def _element_coordinates(indices: np.ndarray, axis: int) -> list[np.ndarray]:
     return [*own[:axis], indices, *own[axis + 1 :]]
 
 
-def _tuple_coordinates(node: Node, x: Value, shared: int) -> list[np.ndarray]:
+def _check_tuples(node: Node, x: Value, shape: Sequence[int], shared: int) -> None:
     """The last axis of the indices holds coordinates, after `shared` axes in common with `x`."""
+    fits = 0 <= shared < len(shape) and shape[:shared] == x.shape[:shared]
+    if not fits or not 0 < shape[-1] <= len(x.shape) - shared:
+        node.refuse(f"indices of shape {list(shape)} do not fit {list(x.shape)}")
+
+
+def _tuple_coordinates(node: Node, x: Value, shared: int) -> list[np.ndarray]:
     indices = _constant_indices(node)
-    fits = 0 <= shared < indices.ndim and indices.shape[:shared] == x.shape[:shared]
-    if not fits or not 0 < indices.shape[-1] <= len(x.shape) - shared:
-        node.refuse(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
+    _check_tuples(node, x, indices.shape, shared)
     given = [
         _from_start(node, x, axis, each) for axis, each in enumerate(np.moveaxis(indices, -1, 0), shared)
     ]
@@ -82,10 +88,28 @@ def gather_elements(node: Node) -> Value:
     return _pick(node, x, first, _element_coordinates(indices, axis - first))
 
 
-@operator("GatherND", constants=("indices",), batch_dims=Attribute.INT)
+def _pick_at_run_time(node: Node, x: Value, tuples: Value) -> Value:
+    """Each coordinate is looked up in a table of offsets, which checks it and needs no multiply."""
+    _check_tuples(node, x, tuples.shape, 0)
+    indexed, rest = x.shape[: tuples.shape[-1]], x.shape[tuples.shape[-1] :]
+    if 0 in indexed:
+        node.refuse(f"an indexed axis of {list(x.shape)} is empty")
+
+    def offsets(axis: int) -> Value:
+        coordinates = node.gather(tuples, node.array(axis, np.int64), len(tuples.shape) - 1)
+        table = np.arange(indexed[axis]) * math.prod(indexed[axis + 1 :])
+        return node.gather(node.array(table, np.int32), coordinates, 0)
+
+    places = reduce(partial(node.elementwise, add(X, Y)), map(offsets, range(len(indexed))))
+    return node.gather(node.reshape(x, [math.prod(indexed), *rest]), places, 0)
+
+
+@operator("GatherND", limits="with `batch_dims`, `indices` is a constant", batch_dims=Attribute.INT)
 def gather_nd(node: Node) -> Value:
-    x = node.tensor(0)
-    return _pick(node, x, 0, _tuple_coordinates(node, x, node.attribute("batch_dims", 0)))
+    x, indices, shared = node.tensor(0), node.tensor(1, least_rank=1), node.attribute("batch_dims", 0)
+    if indices.data is None and not shared:
+        return _pick_at_run_time(node, x, indices)
+    return _pick(node, x, 0, _tuple_coordinates(node, x, shared))
 
 
 def _overwrite(node: Node, x: Value, coordinates: Sequence[np.ndarray], updates: Value) -> Value:

@@ -4,32 +4,31 @@ from dataclasses import replace
 
 from tropc.ir.expression import Operand, call
 from tropc.ir.fold import Fold
-from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, MatMul
+from tropc.ir.operations import Contraction, Convolution, InnerProduct, MatMul
 from tropc.ir.program import Nest
 from tropc.ir.view import Buffer, Storage, View
-from tropc.passes.guard import may_mask
+from tropc.passes.guard import exact_term, may_mask
 from tropc.passes.layouts.channels import product_nest
+from tropc.passes.layouts.streamed import inner_product_nest
 from tropc.passes.layouts.windows import border_value, convolution_nest, skipped_padding_matters, window_view
 from tropc.passes.placement import Placement
 from tropc.passes.staging import Emitter
 
 
 def _as_fold(op: Contraction, nest: Nest) -> Fold:
-    x, w, arithmetic = Operand(0), Operand(1), op.arithmetic
-    term, identity = call(arithmetic.combine, x, w), REDUCER_IDENTITY[arithmetic.window]
-    exact_term = term if skipped_padding_matters(op) else None
+    arithmetic = op.arithmetic
     return Fold(
         parallel_axes=nest.parallel_axes,
         channel_axes=nest.channel_axes,
         target=nest.target,
-        term=term,
+        term=call(arithmetic.combine, Operand(0), Operand(1)),
         sources=(nest.x, nest.w),
         window=arithmetic.window,
         channel=arithmetic.channel,
         scale=nest.scale,
         epilogue=nest.epilogue,
         extras=nest.extras,
-        exact_term=call("where", call("equal", w, identity), identity, term) if may_mask(op) else exact_term,
+        exact_term=exact_term(op) if may_mask(op) or skipped_padding_matters(op) else None,
     )
 
 
@@ -55,6 +54,8 @@ def fold_contraction(op: Contraction, placement: Placement, emitter: Emitter) ->
     target = placement.destination(op.output, range(len(op.output.shape)))
     if isinstance(op, Convolution):
         emitter.emit(_convolution_fold(op, placement, target))
+    elif isinstance(op, InnerProduct):
+        emitter.emit(_as_fold(op, inner_product_nest(op, placement, target)))
     else:
         assert isinstance(op, MatMul)
         emitter.emit(_as_fold(op, product_nest(op, placement, target)))

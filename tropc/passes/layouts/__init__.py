@@ -9,4 +9,6 @@ Each one is a `Nest` with a different vector axis, and the copies that make that
 - depthwise: groups, with input and output channels-last.
 
 A matrix product is the channel-tiled case along its columns or along its rows.
+
+- streamed: for a CSPNN stage, any axis; for a matrix product with few results per row, the reduced axis.
 """

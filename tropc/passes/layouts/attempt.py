@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Contraction
-from tropc.ir.program import Kernel, Nest
+from tropc.ir.program import Kernel, Nest, Reduction
 from tropc.ir.view import Storage, View
 from tropc.passes.placement import Placement, allocate_activation
 from tropc.passes.staging import Stager, copy
@@ -22,11 +22,12 @@ class Layout:
     placement: Placement
     schedule: str
     before: list[Kernel]
-    nests: list[Nest]
+    nests: Sequence[Nest]
     after: list[Kernel]
     result: View
     cycles: float
     panel_width: int | None
+    streams: Sequence[Reduction] = ()  # in place of the nests
 
     @property
     def weight_format(self) -> object:
@@ -43,10 +44,14 @@ class Attempt:
         self.op, self.placement, self.unit, self.panel_width = op, placement, unit, panel_width
         self.before, self.after = Stager(unit), Stager(unit)
 
+    def anywhere(self, order: Sequence[int]) -> View:
+        """Where a kernel writes that can take any strides."""
+        self.result = self.placement.destination(self.op.output, order)
+        return self.result
+
     def target(self, order: Sequence[int]) -> View:
         """Where the kernel writes: the wished place, if the fastest axis of `order` is contiguous there."""
-        self.result = self.placement.destination(self.op.output, order)
-        if self.result.is_contiguous_along(order[-1]):
+        if self.anywhere(order).is_contiguous_along(order[-1]):
             return self.result
         return self.divert(allocate_activation(self.op.output.shape, order))
 
@@ -81,7 +86,17 @@ class Attempt:
             nests = [self._panelled(column) for column in cut_columns(nest, width)]
         else:
             nests = [self._with_splat_weights(self._vector_ready(nest, ()))]
-        cycles = self.before.cycles() + self.after.cycles() + sum(nest_cycles(n, self.unit) for n in nests)
+        return self.layout(schedule, sum(nest_cycles(n, self.unit) for n in nests), nests, width)
+
+    def layout(
+        self,
+        schedule: str,
+        cycles: float,
+        nests: Sequence[Nest] = (),
+        panel_width: int | None = None,
+        streams: Sequence[Reduction] = (),
+    ) -> Layout:
+        """`cycles` is without the copies."""
         return Layout(
             self.op,
             self.placement,
@@ -90,8 +105,9 @@ class Attempt:
             nests,
             self.after.kernels,
             self.result,
-            cycles,
-            width,
+            self.before.cycles() + self.after.cycles() + cycles,
+            panel_width,
+            streams,
         )
 
     def _with_splat_weights(self, nest: Nest) -> Nest:

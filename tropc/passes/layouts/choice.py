@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import Contraction, Convolution, MatMul
+from tropc.ir.operations import Contraction, Convolution, InnerProduct, MatMul
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.layouts.channels import (
     channel_tiled_layout,
     channels_last,
     depthwise_layout,
     product_layout,
+    product_nest,
 )
 from tropc.passes.layouts.spatial import spatial_choices, spatial_layout, with_whole_phases
+from tropc.passes.layouts.streamed import inner_product_nest, streamed_layouts
 from tropc.passes.layouts.windows import skipped_padding_matters
 from tropc.passes.placement import Placement
 
@@ -27,9 +29,13 @@ def layouts(
     op: Contraction, placement: Placement, unit: VectorUnit, panel_width: int | None = None
 ) -> Iterator[Layout]:
     attempt = partial(Attempt, placement=placement, unit=unit, panel_width=panel_width)
+    if isinstance(op, InnerProduct):
+        yield from streamed_layouts(op, partial(attempt, op), partial(inner_product_nest, op, placement))
+        return
     if isinstance(op, MatMul):
         rank = len(op.output.shape)
         yield from (product_layout(op, attempt(op), axis) for axis in (rank - 1, rank - 2))
+        yield from streamed_layouts(op, partial(attempt, op), partial(product_nest, op, placement))
         return
     assert isinstance(op, Convolution)
     yield channel_tiled_layout(op, attempt(op))

@@ -1,0 +1,188 @@
+"""Layouts for products that use each element of their larger operand once, or a few times.
+
+Those are bound by memory, so nothing large is copied or scanned. The product becomes a `Reduction`, which
+reads short strides in place, keeps NaN without a guard, and can run its vectors along the reduced axis.
+A constant is packed in the order in which it is read.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tropc.ir.expression import calls
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import Contraction, InnerProduct
+from tropc.ir.program import Nest, Reduction
+from tropc.ir.view import Storage, View
+from tropc.passes.guard import exact_term
+from tropc.passes.layouts.attempt import Attempt, Layout
+from tropc.passes.placement import Placement
+from tropc.passes.staging import SHORT_STRIDE, copy, floor_power_of_two
+from tropc.passes.tiling import LATENCY, cut_columns
+
+SCHEDULE = "streamed"
+_CHAINS = 4  # the schedule adds vectors to a tile until it has this many totals
+_MOST_TILE_AXES = 3
+
+
+def inner_product_nest(op: InnerProduct, placement: Placement, target: View) -> Nest:
+    rank, reduced = len(op.output.shape), op.reduced_shape
+    x, w = (placement[value].broadcast((*op.output.shape, *reduced)) for value in (op.x, op.w))
+    target, *extras = (view.repeat(rank, *reduced) for view in (target, *placement.extras(op)))
+    return Nest(op.arithmetic, rank, len(reduced), target, x, w, epilogue=op.epilogue, extras=tuple(extras))
+
+
+def _is_constant(view: View) -> bool:
+    return view.buffer.storage is Storage.CONSTANT
+
+
+def _moved(nest: Nest, axis: int, place: int) -> Nest:
+    order = [other for other in range(nest.x.rank) if other != axis]
+    order.insert(place, axis)
+    return nest.rewrite(lambda view: view.permute(order))
+
+
+class _Stream:
+    """A nest whose vector axis is the last parallel one, or the last of all."""
+
+    def __init__(self, nest: Nest, unit: VectorUnit, along_reduced: bool) -> None:
+        self.nest, self.unit, self.along_reduced = nest, unit, along_reduced
+        self.axis = nest.x.rank - 1 if along_reduced else nest.vector_axis
+        self.loops = range(nest.parallel_axes - (not along_reduced))
+
+    def _access_cycles(self, view: View, width: int) -> float:
+        stride = 1 if _is_constant(view) else abs(view.strides[self.axis])
+        return max(1, stride) / 2 if stride <= SHORT_STRIDE else width
+
+    def cycles(self, tile: dict[int, int]) -> float:
+        """`tile` has the results that are computed abreast along each axis."""
+        nest, unit, cells = self.nest, self.unit, math.prod(tile.values())
+        extent = nest.shape[self.axis]
+        width = floor_power_of_two(min(unit.lanes, extent))
+        vectors = extent // width + (extent % width).bit_count() if self.along_reduced else extent // width
+        vectors += 0 if self.along_reduced else min(2, (extent % width).bit_count())
+        loads = sum(
+            self._access_cycles(view, width) * math.prod(n for axis, n in tile.items() if view.varies(axis))
+            for view in (nest.x, nest.w)
+        )
+        slots = 1 if nest.arithmetic.combine == "multiply" else 2 if unit.propagates_nan else 3.5
+        chains = min(vectors, math.ceil(_CHAINS / cells))
+        step = max(cells * slots / 2, loads, LATENCY / chains) + loads / 4
+        finish = 2 + len(calls(nest.epilogue)) / 2
+        results, depth = math.prod(nest.shape[axis] for axis in self.loops), math.prod(nest.channels)
+        if self.along_reduced:
+            return results * (step / cells * depth / extent * vectors + finish + (1 + slots) * math.log2(width))
+        store = 0 if nest.target.is_contiguous_along(self.axis) else width
+        return results * vectors * (step / cells * depth + finish + store)
+
+    def tiles(self) -> Iterator[dict[int, int]]:
+        """Divisors of the axes along which an operand is shared."""
+        nest, most = self.nest, self.unit.registers // 2
+        shared = [axis for axis in self.loops if not (nest.x.varies(axis) and nest.w.varies(axis))]
+        axes = sorted(shared, key=lambda axis: nest.shape[axis])[-_MOST_TILE_AXES:]
+        divisors = ([n for n in range(1, most + 1) if nest.shape[axis] % n == 0] for axis in axes)
+        for sizes in itertools.product(*divisors):
+            if math.prod(sizes) <= most:
+                yield {axis: n for axis, n in zip(axes, sizes, strict=True) if n > 1}
+
+    def regions(self, tile: dict[int, int]) -> Iterator[Nest]:
+        """Axes: loops, the tile's, the vector axis if it is a parallel one, and the reduced ones."""
+        chains = math.ceil(_CHAINS / math.prod(tile.values()))
+        for nest in [self.nest] if self.along_reduced else cut_columns(self.nest, chains * self.unit.lanes):
+            yield self._tiled(nest, tile)
+
+    def _tiled(self, nest: Nest, tile: dict[int, int]) -> Nest:
+        stop = nest.parallel_axes - (not self.along_reduced)
+        larger = max(nest.w, nest.x, key=lambda view: view.distinct().size)
+        # Loops that pass over the same part of the larger operand go innermost, and find it in the cache.
+        loops = sorted(range(stop), key=lambda axis: not larger.varies(axis))
+
+        def tiled(view: View) -> View:
+            shape = [*(view.shape[axis] // tile.get(axis, 1) for axis in loops), *tile.values()]
+            strides = [view.strides[axis] * tile.get(axis, 1) for axis in loops]
+            return view.with_axes(0, stop, shape, [*strides, *(view.strides[axis] for axis in tile)])
+
+        return nest.rewrite(tiled)
+
+
+def _packed(view: View, nest: Nest, abreast: int, along_reduced: bool, attempt: Attempt) -> View:
+    if not _is_constant(view):
+        return view
+    order = list(range(view.rank))
+    if not along_reduced:
+        first = nest.vector_axis - abreast
+        order = [*order[:first], *order[nest.parallel_axes :], *order[first : nest.parallel_axes]]
+    return attempt.before.dense(view.distinct(), order).broadcast(view.shape)
+
+
+def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
+    along_reduced = axis >= nest.parallel_axes
+    nest = _moved(nest, axis, nest.x.rank - 1 if along_reduced else nest.vector_axis)
+    axis = nest.x.rank - 1 if along_reduced else nest.vector_axis
+
+    def readable(view: View) -> View:
+        is_reused = view.size > view.distinct().size
+        scattered = abs(view.strides[axis]) > SHORT_STRIDE and view.varies(axis) and not _is_constant(view)
+        return attempt.before.pack(view, axis) if scattered and is_reused else view
+
+    stream = _Stream(replace(nest, x=readable(nest.x), w=readable(nest.w)), attempt.unit, along_reduced)
+    tile = min(stream.tiles(), key=stream.cycles)
+    streams = [
+        Reduction(
+            nest.arithmetic.channel,
+            region.parallel_axes,
+            region.target,
+            exact_term(attempt.op),
+            tuple(_packed(view, region, len(tile), along_reduced, attempt) for view in (region.x, region.w)),
+            region.epilogue,
+            region.extras,
+            vector_axis=region.x.rank - 1 if along_reduced else region.vector_axis,
+            abreast=len(tile),
+        )
+        for region in stream.regions(tile)
+    ]
+    return attempt.layout(SCHEDULE, stream.cycles(tile), streams=streams)
+
+
+def _simplified(nest: Nest) -> Nest:
+    """With at least one reduced axis."""
+    nest = nest.simplified()
+    if nest.channels:
+        return nest
+    return replace(nest.with_views([view.repeat(view.rank, 1) for view in nest.views]), channel_axes=1)
+
+
+def _regrouped(attempt: Attempt, nest: Nest) -> Nest:
+    """Copy the input, and then the result, so that the parallel axes along which the input changes merge."""
+    parallel = sorted(range(nest.parallel_axes), key=nest.x.varies)
+    reduced = range(nest.parallel_axes, nest.x.rank)
+    nest = nest.rewrite(lambda view: view.permute([*parallel, *reduced]))
+    order = [*reduced, *range(nest.parallel_axes)]
+    x, w = (attempt.before.dense(view.distinct(), order).broadcast(view.shape) for view in (nest.x, nest.w))
+    result = nest.target.permute(range(nest.parallel_axes))
+    target = View.allocate(result.shape, Storage.ARENA)
+    attempt.after.emit(copy(result, target))
+    return replace(nest, x=x, w=w, target=target.repeat(target.rank, *nest.channels))
+
+
+def streamed_layouts(
+    op: Contraction, new_attempt: Callable[[], Attempt], build_nest: Callable[[View], Nest]
+) -> Iterator[Layout]:
+    """One for each axis that the vectors could follow. `build_nest` takes the view to write to."""
+
+    def start() -> tuple[Attempt, Nest]:
+        attempt = new_attempt()
+        return attempt, build_nest(attempt.anywhere(range(len(op.output.shape))))
+
+    nest = _simplified(start()[1])
+    axes: Sequence[int] = [axis for axis, extent in enumerate(nest.shape) if extent > 1] or [nest.vector_axis]
+    for axis in axes:
+        # A matrix product's parallel axes have the register tile, which reuses its operands better.
+        if isinstance(op, InnerProduct) or axis >= nest.parallel_axes:
+            attempt, fresh = start()
+            yield _finish(attempt, _simplified(fresh), axis)
+    if isinstance(op, InnerProduct):
+        attempt, fresh = start()
+        regrouped = _simplified(_regrouped(attempt, fresh))
+        yield _finish(attempt, regrouped, regrouped.vector_axis)
