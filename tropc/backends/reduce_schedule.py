@@ -155,7 +155,9 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
             def terms(inner: Block, indices: list[Expr]) -> list[Expr]:
                 *rest, i = indices
                 starts = (start + i * (chains * size) + chain * size for chain in range(chains))
-                return [emitter.term(inner, [*result, *rest, at], size) for at in starts for result in results]
+                return [
+                    emitter.term(inner, [*result, *rest, at], size) for at in starts for result in results
+                ]
 
             return emitter.accumulate(block, [*outer, rounds], terms, chains * count, size)
 

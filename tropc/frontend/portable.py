@@ -233,7 +233,9 @@ class PortableCSPNN:
         ay, ry, ax, rx, count = (op.Mul(*pair) for pair in ((qy, vy), (ly, jy), (qx, vx), (lx, jx), (uy, ux)))
 
         by, bx = op.Div(height, op.Mul(ry, uy)), op.Div(width, op.Mul(rx, ux))  # 1, unless planes switch
-        digits = op.Transpose(op.Reshape(x, op.join(batch, by, ry, uy, bx, rx, ux)), perm=[3, 6, 0, 1, 2, 4, 5])
+        digits = op.Transpose(
+            op.Reshape(x, op.join(batch, by, ry, uy, bx, rx, ux)), perm=[3, 6, 0, 1, 2, 4, 5]
+        )
         blocks = op.Reshape(digits, op.join(count, batch, by, ry, bx, rx))
         positions_first = op.Transpose(w, perm=[*STAGE_ORDER[-2:], *STAGE_ORDER[:-2]])
         kernels = op.Reshape(positions_first, op.join(count, ay, ry, ax, rx))

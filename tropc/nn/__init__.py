@@ -15,6 +15,15 @@ except ModuleNotFoundError as error:
     ) from error
 else:
     from tropc.nn import functional
+    from tropc.nn.cspnn import CSPNN, CSPNNClassifier
     from tropc.nn.layers import TropicalConv1d, TropicalConv2d, TropicalConv3d, TropicalLinear
 
-__all__ = ["TropicalConv1d", "TropicalConv2d", "TropicalConv3d", "TropicalLinear", "functional"]
+__all__ = [
+    "CSPNN",
+    "CSPNNClassifier",
+    "TropicalConv1d",
+    "TropicalConv2d",
+    "TropicalConv3d",
+    "TropicalLinear",
+    "functional",
+]

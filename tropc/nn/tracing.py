@@ -21,7 +21,7 @@ from tropc.frontend.operators import DOMAIN, VERSION
 OPSET = 20
 
 # Of the nodes that a layer becomes, these do its work, and so take its name.
-_PRINCIPAL = {"TropicalConv", "TropicalMatMul", "Conv", "ConvTranspose", "Gemm", "MatMul"}
+_PRINCIPAL = {"CSPNN", "TropicalConv", "TropicalMatMul", "Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 _ATTRIBUTE_TYPES = {
     str: OpSchema.AttrType.STRING,
@@ -52,6 +52,7 @@ def trace(
         torch.export.export(model, examples, dynamic_shapes=shapes.dynamic_shapes(model, examples)),
         dynamic_shapes=[{0: "batch"} for _ in examples] if dynamic_batch else None,
         custom_translation_table={
+            torch.ops.tropc.cspnn.default: _cspnn_node,
             torch.ops.tropc.conv.default: _conv_node,
             torch.ops.tropc.matmul.default: _matmul_node,
         },
@@ -90,6 +91,10 @@ def _conv_node(
 
 def _matmul_node(a: ir.Value, b: ir.Value, reduce: str) -> ir.Value:
     return _bare_node("TropicalMatMul", [a, b], {"reduce": reduce})
+
+
+def _cspnn_node(x: ir.Value, weights: Sequence[ir.Value], semiring: str) -> ir.Value:
+    return _bare_node("CSPNN", [x, *weights], {"semiring": semiring})
 
 
 def _bare_node(op_type: str, inputs: Sequence[ir.Value], attributes: dict[str, Any]) -> ir.Value:

@@ -22,7 +22,9 @@ def _check_shapes(node: Node, x: Value, weights: list[Value]) -> None:
             )
     height, width = size_of(inputs)
     if x.shape[1:] != (height, width):
-        node.refuse(f"input {x.name!r} has shape {list(x.shape)}, but the weights take [N, {height}, {width}]")
+        node.refuse(
+            f"input {x.name!r} has shape {list(x.shape)}, but the weights take [N, {height}, {width}]"
+        )
 
 
 @tropical_operator(KIND)

@@ -123,9 +123,13 @@ def _replacements(transform: Transform, users: Users) -> dict[Value, list[Operat
         column_of = np.zeros(transform.points, int)
         column_of[needed] = np.arange(len(needed))
         for each in fixed:
-            replacements[each.op.output] += _arranged(each.op, computed, each.samples, column_of[same[each.points]])
+            replacements[each.op.output] += _arranged(
+                each.op, computed, each.samples, column_of[same[each.points]]
+            )
     for each in picking:
-        replacements[each.op.output] += _picked(each, transform, Builder(last.name, last.kind, last.output.name))
+        replacements[each.op.output] += _picked(
+            each, transform, Builder(last.name, last.kind, last.output.name)
+        )
     return replacements
 
 

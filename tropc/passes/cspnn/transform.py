@@ -56,7 +56,9 @@ class Transform:
             # Without planes, the points that agree in their digits so far share a factor.
             height, width = ay * ry // jy, ax * rx // jx
             split = builder.reshape(stage.w, [height, jy, width, jx, uy, ux])
-            table = builder.reshape(builder.transpose(split, [0, 2, 1, 3, 4, 5]), [height * width, jy, jx, uy, ux])
+            table = builder.reshape(
+                builder.transpose(split, [0, 2, 1, 3, 4, 5]), [height * width, jy, jx, uy, ux]
+            )
             yield table, y % height * width + x % width
 
     @cached_property
@@ -66,7 +68,7 @@ class Transform:
 
     @cached_property
     def distributes(self) -> bool:
-        """Whether the weights are constants that can be combined first without changing an infinity or NaN."""
+        """Whether the weights are constants, and combining them first changes no infinity or NaN."""
         if any(stage.w.data is None for stage in self.stages):
             return False
         identity = REDUCER_IDENTITY[self.arithmetic.channel]
@@ -98,7 +100,7 @@ class Transform:
         for start in range(0, len(points), step):
             chunk, paths = points[start : start + step], None
             for table, rows in reversed(self._constant_tables):
-                _, jy, jx, uy, ux = table.shape
+                jy, jx = table.shape[1:3]
                 factors = table[rows[chunk]].transpose(0, 1, 3, 2, 4).astype(float)
                 paths = factors if paths is None else combine(factors, paths.reshape(-1, jy, 1, jx, 1))
             assert paths is not None

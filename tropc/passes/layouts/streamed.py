@@ -72,7 +72,9 @@ class _Stream:
         finish = 2 + len(calls(nest.epilogue)) / 2
         results, depth = math.prod(nest.shape[axis] for axis in self.loops), math.prod(nest.channels)
         if self.along_reduced:
-            return results * (step / cells * depth / extent * vectors + finish + (1 + slots) * math.log2(width))
+            return results * (
+                step / cells * depth / extent * vectors + finish + (1 + slots) * math.log2(width)
+            )
         store = 0 if nest.target.is_contiguous_along(self.axis) else width
         return results * vectors * (step / cells * depth + finish + store)
 

@@ -1,0 +1,106 @@
+"""A classifier that is one CSPNN: each subclass has an output point, and the best match names the class."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tropc.errors import TropcError
+from tropc.nn import arguments
+from tropc.nn.arguments import Sizes
+from tropc.nn.cspnn import checks
+from tropc.nn.cspnn.decomposition import Filter
+from tropc.nn.cspnn.extras import optional_module
+from tropc.nn.cspnn.layer import CSPNN
+
+_TEMPLATES = ("kmeans", "given")
+
+
+def _centres(images: Tensor, count: int, semiring: str, seed: int) -> Tensor:
+    """The images are first freed of what the score ignores: their scale, or in tropical form their level."""
+    rows = images.flatten(1)
+    rows = nn.functional.normalize(rows) if semiring == "linear" else rows - rows.mean(1, keepdim=True)
+    kmeans = optional_module("sklearn.cluster").KMeans(count, n_init=1, random_state=seed)
+    return (
+        torch.from_numpy(kmeans.fit(rows.float().cpu().numpy()).cluster_centers_)
+        .to(images)
+        .unflatten(1, images.shape[1:])
+    )
+
+
+class CSPNNClassifier(nn.Module):
+    """From images, [..., *in_size], to a score for each class, [..., classes]: that of its best subclass.
+
+    With the ordering "columns" each class fills a column of the output plane, and with "rows" a row.
+    """
+
+    points: Tensor  # [classes, subclasses], each y * width + x
+
+    def __init__(
+        self,
+        in_size: Sizes,
+        classes: int,
+        subclasses: int = 1,
+        *,
+        semiring: str = "linear",
+        ordering: str = "columns",
+    ) -> None:
+        super().__init__()
+        self.classes = arguments.count("classes", classes)
+        self.subclasses = arguments.count("subclasses", subclasses)
+        out_size = (classes, subclasses) if ordering == "rows" else (subclasses, classes)
+        self.transform = CSPNN(in_size, out_size, planes=True, semiring=semiring, ordering=ordering)
+        y, x = self.transform.places().T
+        self.register_buffer("points", (y * out_size[1] + x).reshape(classes, subclasses))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.transform.scores(input, self.points).amax(-1)
+
+    def fit(
+        self,
+        images: Any,
+        labels: Any,
+        *,
+        templates: str = "kmeans",
+        filter: str | Filter = "rms",
+        seed: int = 0,
+    ) -> Self:
+        """Start afresh, with each class's k-means centres as its subclasses, or with its `"given"` images.
+
+        A class with no more images than subclasses is attuned to those, and its other points stay empty.
+        """
+        arguments.choice("templates", templates, _TEMPLATES)
+        images = checks.images(images, self.transform.in_size)
+        expected = f"labels must be an integer from 0 to {self.classes - 1} for each image"
+        labels = checks.indices(labels, images.shape[:-2], self.classes, expected).to(images.device)
+        if not labels.numel():
+            raise TropcError("fit needs at least one image")
+        chosen, points = [], []
+        for label, places in enumerate(self.transform.places().unflatten(0, self.points.shape)):
+            own = images[labels == label].double()
+            if len(own) > self.subclasses and templates == "given":
+                raise TropcError(
+                    f"class {label} has {len(own)} images and {self.subclasses} subclasses; "
+                    "give fewer images, raise subclasses, or use templates='kmeans'"
+                )
+            chosen.append(
+                _centres(own, self.subclasses, self.transform.semiring, seed)
+                if len(own) > self.subclasses
+                else own
+            )
+            points.append(places[: len(own)])
+        before = self.transform.occupied.clone()
+        self.transform.occupied.fill_(False)
+        try:
+            self.transform.attune(torch.cat(chosen), torch.cat(points), filter=filter)
+        except BaseException:
+            self.transform.occupied.copy_(before)  # a refused attuning has changed no weight
+            raise
+        return self
+
+    @torch.no_grad()
+    def predict(self, images: Any) -> Tensor:
+        """The class of each image."""
+        if not self.transform.occupied.any():
+            raise TropcError("the classifier has no templates; call fit first")
+        return self(checks.images(images, self.transform.in_size).to(self.transform.weights[0])).argmax(-1)
