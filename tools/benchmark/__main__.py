@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +17,10 @@ import onnx
 
 from tools.benchmark import arm_model, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
+from tools.benchmark.cspnn import cspnn_section
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
+from tools.benchmark.tables import microseconds, print_table
 from tools.benchmark.timing import Loop, median_seconds, python_loop
 from tools.benchmark.workloads import MEMORY_BOUND, MM_VARIANTS, STANDARD, Workload, irregular
 from tropc.runtime import host
@@ -49,7 +51,7 @@ def measure(
     print(f"measuring {workload.name}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         bundle = compile_workload(workload, Path(folder), target, cpu)
-        call, from_c = python_call(workload, bundle), CLoop(workload, bundle)
+        call, from_c = python_call(workload, bundle), CLoop(workload.inputs(), workload.shapes[-1], bundle)
         built = read_manifest(bundle).instruction_sets
         probe, probe_pairs = add_max_probe(
             next(each for each in built if host.runs(platform.machine(), each))
@@ -63,16 +65,6 @@ def measure(
     seconds = median_seconds(loops, ROUNDS)
     np.testing.assert_array_equal(from_c.result, call())
     return Result(workload, seconds, probe_pairs / seconds["limit"])
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
-        print("| " + " | ".join(row) + " |", flush=True)
-
-
-def microseconds(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
 
 
 def peers_section(_: argparse.Namespace) -> None:
@@ -171,6 +163,7 @@ SECTIONS = {
     "peers": peers_section,
     "builds": builds_section,
     "irregular": irregular_section,
+    "cspnn": cspnn_section,
     "arm": arm_section,
     "compile": compile_section,
     "models": models_section,

@@ -1,7 +1,7 @@
 """The tropc side of the benchmark: a workload's bundle, called from Python and from C."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,12 +42,13 @@ def python_call(workload: Workload, bundle: Path) -> Callable[[], np.ndarray]:
 class CLoop:
     """Calls `net_run` `count` times from C, on the same NumPy arrays."""
 
-    workload: Workload
+    inputs: Sequence[np.ndarray]
+    result_shape: Sequence[int]
     bundle: Path
 
     def __post_init__(self) -> None:
-        self.result = np.zeros(self.workload.shapes[-1], np.float32)
-        self._tensors = [*self.workload.inputs(), self.result]
+        self.result = np.zeros(self.result_shape, np.float32)
+        self._tensors = [*self.inputs, self.result]
         self._pointers = (ctypes.c_void_p * len(self._tensors))(
             *(array.ctypes.data for array in self._tensors)
         )

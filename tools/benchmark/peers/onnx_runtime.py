@@ -12,16 +12,16 @@ from tropc.frontend.operators import attach_functions
 
 
 def prepare(workload: Workload) -> Call:
-    return _session_call(attach_functions(workload.onnx()), workload.inputs())
+    return session_call(attach_functions(workload.onnx()), workload.inputs())
 
 
 def ordinary(workload: Workload) -> Call:
     """Conv and MatMul in place of the tropical layers: context for the timings, with another result."""
     finite = replace(workload, infinite_share=0.0)
-    return _session_call(finite.ordinary_onnx(), finite.inputs())
+    return session_call(finite.ordinary_onnx(), finite.inputs())
 
 
-def _session_call(model: ModelProto, inputs: tuple[np.ndarray, ...]) -> Call:
+def session_call(model: ModelProto, inputs: tuple[np.ndarray, ...]) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.inter_op_num_threads = 1

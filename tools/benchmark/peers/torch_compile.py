@@ -29,7 +29,6 @@ CHANNELS: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.sum, "min": tor
 
 
 def prepare(workload: Workload) -> Call:
-    torch.set_num_threads(1)
     steps = workload.steps()
 
     def model(value: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor]:
@@ -38,6 +37,11 @@ def prepare(workload: Workload) -> Call:
         return (value,)
 
     arguments: list[Any] = [torch.from_numpy(workload.inputs()[0]).clone(), *map(_arranged_weight, steps)]
+    return compiled_call(model, arguments)
+
+
+def compiled_call(model: Callable[..., tuple[torch.Tensor]], arguments: list[Any]) -> Call:
+    torch.set_num_threads(1)
     # Calling torch.compile's backend directly spares each call the guards, and the run the recompile limit.
     graph = make_fx(model, tracing_mode="fake")(*arguments)
     compiled: Any = torch._inductor.compile(graph, arguments, INDUCTOR_OPTIONS)
@@ -68,15 +72,15 @@ def _convolution(step: Step, layer: TropicalConv, value: torch.Tensor, weight: t
     """Computes with the output channels innermost, where Inductor vectorises best, then transposes."""
     if layer.padding:
         widths = [layer.padding] * 2 * len(layer.kernel)
-        value = _stored(torch.nn.functional.pad(value, widths, value=layer.pad_value))
+        value = stored(torch.nn.functional.pad(value, widths, value=layer.pad_value))
     terms = (
         value[:, :, *slices].movedim(1, -1).unflatten(-1, (layer.groups, -1, 1)) + weight[tap]
         for tap, slices in enumerate(layer.tap_slices(step.input_shape))
     )
     result = CHANNELS[layer.channel](reduce(WINDOWS[layer.window], terms), -2)
-    return _stored(result.contiguous()).flatten(-2).movedim(-1, 1).contiguous()
+    return stored(result.contiguous()).flatten(-2).movedim(-1, 1).contiguous()
 
 
-def _stored(value: torch.Tensor) -> torch.Tensor:
+def stored(value: torch.Tensor) -> torch.Tensor:
     """Makes Inductor write `value` to memory, which keeps padding tests and transposes out of hot loops."""
     return value.as_strided(value.shape, value.stride())

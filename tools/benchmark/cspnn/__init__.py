@@ -1,0 +1,11 @@
+"""The tables of docs/cspnn.md."""
+
+import argparse
+
+from tools.benchmark.cspnn import speed
+
+
+def cspnn_section(options: argparse.Namespace) -> None:
+    speed.without_planes()
+    speed.with_planes()
+    speed.sizes(options.seed)
