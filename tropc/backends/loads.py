@@ -34,6 +34,12 @@ def load_row(memory: TirBuffer, start: Expr, stride: int, width: int) -> Expr:
     return tir.shuffle(vectors, [lane_at[lane * stride] for lane in range(width)])
 
 
+def load_phase(memory: TirBuffer, start: Expr, stride: int, phase: int, width: int) -> Expr:
+    """One of `stride` interleaved rows that begin at `start`. They all share the same whole vectors."""
+    vectors = [tir.load(memory, start + n * width, width) for n in range(stride)]
+    return tir.shuffle(vectors, range(phase, stride * width, stride))
+
+
 def load_transposed(
     block: Block, memory: TirBuffer, start: Expr, stride: int, rows: int, width: int
 ) -> list[Expr]:

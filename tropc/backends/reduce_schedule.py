@@ -13,7 +13,7 @@ import numpy as np
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
-from tropc.backends.loads import cover, load_row
+from tropc.backends.loads import cover, load_phase, load_row
 from tropc.backends.tir import Block, Expr, Stmt
 from tropc.ir.expression import Operand, call, result_type
 from tropc.ir.machine import VectorUnit
@@ -58,13 +58,14 @@ class _Emitter:
         return tir.splat(tir.constant(value, self.dtype.name), width)
 
     def _loads(self, views: Sequence[View], indices: list[Expr], width: int) -> list[tuple[Expr, np.dtype]]:
-        return [
-            (
-                load_row(self.memory[v], tir.position(indices, v.strides), v.strides[self.axis], width),
-                v.buffer.dtype,
-            )
-            for v in views
-        ]
+        return [(self._load(view, indices, width), view.buffer.dtype) for view in views]
+
+    def _load(self, view: View, indices: list[Expr], width: int) -> Expr:
+        memory, stride = self.memory[view], view.strides[self.axis]
+        interleaves = view.strides[-1] == 1 < view.shape[-1] == stride <= SHORT_STRIDE
+        if interleaves and width > 1 and isinstance(indices[-1], int):
+            return load_phase(memory, tir.position(indices[:-1], view.strides), stride, indices[-1], width)
+        return load_row(memory, tir.position(indices, view.strides), stride, width)
 
     def term(self, block: Block, indices: list[Expr], width: int) -> Expr:
         loaded = [

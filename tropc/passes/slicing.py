@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import Contraction, Convolution, InnerProduct, Value
+from tropc.ir.operations import Contraction, Convolution, Value
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Layout
 from tropc.passes.layouts.choice import best_layout, output_orders
@@ -33,8 +33,6 @@ Box = dict[int, range]  # the part of each sliced axis; the others are whole
 
 def _sliceable_axes(op: Contraction, x: View) -> Iterator[tuple[int, int]]:
     """Output axes, slowest first, each with the multiple that its slices must be."""
-    if isinstance(op, InnerProduct):
-        return
     if not isinstance(op, Convolution):
         *leading, rows, _ = range(len(op.output.shape))
         yield from ((axis, 1) for axis in leading)
@@ -119,8 +117,8 @@ def _slice(op: Contraction, box: Box, placement: Placement, result: View) -> tup
 
 def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> tuple[Sequence[Layout], View]:
     """The layouts to run in turn, one if slicing gains nothing, and where they leave the result."""
-    whole, boxes = best_layout(op, placement, unit), _boxes(op, placement[op.x])
-    if len(boxes) == 1:
+    whole = best_layout(op, placement, unit)
+    if whole.streams or len(boxes := _boxes(op, placement[op.x])) == 1:
         return [whole], whole.result
 
     middle = boxes[(len(boxes) - 1) // 2]

@@ -96,9 +96,9 @@ class _Stream:
 
     def _tiled(self, nest: Nest, tile: dict[int, int]) -> Nest:
         stop = nest.parallel_axes - (not self.along_reduced)
-        larger = max(nest.w, nest.x, key=lambda view: view.distinct().size)
-        # Loops that pass over the same part of the larger operand go innermost, and find it in the cache.
-        loops = sorted(range(stop), key=lambda axis: not larger.varies(axis))
+        smaller, larger = sorted((nest.x, nest.w), key=lambda view: view.distinct().size)
+        # Loops that pass over the same part of an operand go innermost, and find it in the cache.
+        loops = sorted(range(stop), key=lambda axis: (not larger.varies(axis), not smaller.varies(axis)))
 
         def tiled(view: View) -> View:
             shape = [*(view.shape[axis] // tile.get(axis, 1) for axis in loops), *tile.values()]
