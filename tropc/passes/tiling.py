@@ -170,9 +170,13 @@ def tile_width(nest: Nest, unit: VectorUnit) -> int:
     return _best_width(_Problem.of(bunch_taps(nest, unit), unit))
 
 
+def cut_into(nest: Nest, axis: int, size: int) -> Iterator[Nest]:
+    """Split a parallel axis into (stretch, element): the full stretches, then what remains."""
+    return _cut(nest, axis, _share_columns(nest.shape[axis], size))
+
+
 def cut_columns(nest: Nest, width: int) -> Iterator[Nest]:
-    """Split the vector axis into (column, element): the full columns, then what remains."""
-    return _cut(nest, nest.vector_axis, _share_columns(nest.shape[nest.vector_axis], width))
+    return cut_into(nest, nest.vector_axis, width)
 
 
 def _order_loops(nest: Nest, rows: int) -> Nest:

@@ -10,7 +10,7 @@ from tropc.passes.layouts.windows import GROUP_AXIS, OUTPUT_AXIS, convolution_ne
 from tropc.passes.placement import Placement
 
 _CACHED_BYTES = 512 << 10
-_UNPREFETCHED_CYCLES = 0.8  # per element
+_UNPREFETCHED_CYCLES, _ONE_STREAM_CYCLES = 0.8, 0.08  # per element
 
 
 def channels_last(op: Convolution) -> list[int]:
@@ -52,4 +52,8 @@ def product_nest(op: MatMul, placement: Placement, target: View) -> Nest:
 def product_layout(op: MatMul, attempt: Attempt, axis: int) -> Layout:
     rank = len(op.output.shape)
     nest = product_nest(op, attempt.placement, attempt.target([*(a for a in range(rank) if a != axis), axis]))
-    return attempt.finish("channel-tiled" if axis == rank - 1 else "row-tiled", nest, axis, panels=True)
+    layout = attempt.finish("channel-tiled" if axis == rank - 1 else "row-tiled", nest, axis, panels=True)
+    if op.w.nbytes < _CACHED_BYTES or op.w.size < nest.w.size:
+        return layout
+    # Weights that are read once have no later pass to prefetch them, and one stream leaves memory idle.
+    return replace(layout, cycles=layout.cycles + op.w.size * _ONE_STREAM_CYCLES)

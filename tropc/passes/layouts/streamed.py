@@ -19,11 +19,13 @@ from tropc.passes.guard import exact_term
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.placement import Placement
 from tropc.passes.staging import SHORT_STRIDE, copy, floor_power_of_two
-from tropc.passes.tiling import LATENCY, cut_columns
+from tropc.passes.tiling import LATENCY, cut_columns, cut_into
 
 SCHEDULE = "streamed"
 _CHAINS = 4  # the schedule adds vectors to a tile until it has this many totals
 _MOST_TILE_AXES = 3
+_MOST_STREAMS = 4  # rows that are read side by side; measured, more are slower from memory
+_LONG_ROW = 8  # in vectors
 
 
 def inner_product_nest(op: InnerProduct, placement: Placement, target: View) -> Nest:
@@ -35,6 +37,10 @@ def inner_product_nest(op: InnerProduct, placement: Placement, target: View) -> 
 
 def _is_constant(view: View) -> bool:
     return view.buffer.storage is Storage.CONSTANT
+
+
+def _by_size(nest: Nest) -> list[View]:
+    return sorted((nest.x, nest.w), key=lambda view: view.distinct().size)
 
 
 def _moved(nest: Nest, axis: int, place: int) -> Nest:
@@ -66,7 +72,7 @@ class _Stream:
             self._access_cycles(view, width) * math.prod(n for axis, n in tile.items() if view.varies(axis))
             for view in (nest.x, nest.w)
         )
-        slots = 1 if nest.arithmetic.combine == "multiply" else 2 if unit.propagates_nan else 3.5
+        slots = 1 if nest.arithmetic.combine == "multiply" else 2 if unit.propagates_nan else 3
         chains = min(vectors, math.ceil(_CHAINS / cells))
         step = max(cells * slots / 2, loads, LATENCY / chains) + loads / 4
         finish = 2 + len(calls(nest.epilogue)) / 2
@@ -78,44 +84,53 @@ class _Stream:
         store = 0 if nest.target.is_contiguous_along(self.axis) else width
         return results * vectors * (step / cells * depth + finish + store)
 
+    def _sizes(self, axis: int) -> list[int]:
+        """Those that leave no tail, if they are any good."""
+        extent, larger = self.nest.shape[axis], _by_size(self.nest)[1]
+        most = _MOST_STREAMS if self.along_reduced and larger.varies(axis) else self.unit.registers // 2
+        divisors = [n for n in range(1, most + 1) if extent % n == 0]
+        return divisors if divisors[-1] >= min(extent, _CHAINS) else [*divisors, _CHAINS]
+
     def tiles(self) -> Iterator[dict[int, int]]:
-        """Divisors of the axes along which an operand is shared."""
-        nest, most = self.nest, self.unit.registers // 2
+        """Along the axes where an operand is shared."""
+        nest = self.nest
         shared = [axis for axis in self.loops if not (nest.x.varies(axis) and nest.w.varies(axis))]
         axes = sorted(shared, key=lambda axis: nest.shape[axis])[-_MOST_TILE_AXES:]
-        divisors = ([n for n in range(1, most + 1) if nest.shape[axis] % n == 0] for axis in axes)
-        for sizes in itertools.product(*divisors):
-            if math.prod(sizes) <= most:
+        for sizes in itertools.product(*map(self._sizes, axes)):
+            if math.prod(sizes) <= self.unit.registers // 2:
                 yield {axis: n for axis, n in zip(axes, sizes, strict=True) if n > 1}
 
     def regions(self, tile: dict[int, int]) -> Iterator[Nest]:
         """Axes: loops, the tile's, the vector axis if it is a parallel one, and the reduced ones."""
-        chains = math.ceil(_CHAINS / math.prod(tile.values()))
-        for nest in [self.nest] if self.along_reduced else cut_columns(self.nest, chains * self.unit.lanes):
-            yield self._tiled(nest, tile)
+        width = math.ceil(_CHAINS / math.prod(tile.values())) * self.unit.lanes
+        nests = [self.nest] if self.along_reduced else list(cut_columns(self.nest, width))
+        for axis in sorted(tile, reverse=True):
+            nests = [part for nest in nests for part in cut_into(nest, axis, tile[axis])]
+        abreast = [axis + splits for splits, axis in enumerate(sorted(tile), 1)]
+        return (self._in_loop_order(nest, abreast) for nest in nests)
 
-    def _tiled(self, nest: Nest, tile: dict[int, int]) -> Nest:
-        stop = nest.parallel_axes - (not self.along_reduced)
-        smaller, larger = sorted((nest.x, nest.w), key=lambda view: view.distinct().size)
+    def _in_loop_order(self, nest: Nest, abreast: Sequence[int]) -> Nest:
+        stop, (smaller, larger) = nest.parallel_axes - (not self.along_reduced), _by_size(nest)
+        loops = [axis for axis in range(stop) if axis not in abreast]
         # Loops that pass over the same part of an operand go innermost, and find it in the cache.
-        loops = sorted(range(stop), key=lambda axis: (not larger.varies(axis), not smaller.varies(axis)))
-
-        def tiled(view: View) -> View:
-            shape = [*(view.shape[axis] // tile.get(axis, 1) for axis in loops), *tile.values()]
-            strides = [view.strides[axis] * tile.get(axis, 1) for axis in loops]
-            return view.with_axes(0, stop, shape, [*strides, *(view.strides[axis] for axis in tile)])
-
-        return nest.rewrite(tiled)
+        loops.sort(key=lambda axis: (not larger.varies(axis), not smaller.varies(axis)))
+        return nest.rewrite(lambda view: view.permute([*loops, *abreast, *range(stop, view.rank)]))
 
 
 def _packed(view: View, nest: Nest, abreast: int, along_reduced: bool, attempt: Attempt) -> View:
     if not _is_constant(view):
         return view
-    order = list(range(view.rank))
+    source, axes = view.distinct(), range(view.rank)
     if not along_reduced:
-        first = nest.vector_axis - abreast
-        order = [*order[:first], *order[nest.parallel_axes :], *order[first : nest.parallel_axes]]
-    return attempt.before.dense(view.distinct(), order).broadcast(view.shape)
+        first, stop = nest.vector_axis - abreast, nest.parallel_axes
+        order = [*axes[:first], *axes[stop:], *axes[first:stop]]
+        return attempt.before.dense(source, order).broadcast(view.shape)
+    # Long rows start on a vector's boundary.
+    length, lanes = source.shape[-1], attempt.unit.lanes
+    pitch = length + (-length % lanes if length > _LONG_ROW * lanes else 0)
+    rows = View.allocate([*source.shape[:-1], pitch], Storage.CONSTANT).narrow(axes[-1], 0, length)
+    attempt.before.emit(copy(rows, source))
+    return rows.broadcast(view.shape)
 
 
 def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
@@ -179,9 +194,10 @@ def streamed_layouts(
 
     nest = _simplified(start()[1])
     axes: Sequence[int] = [axis for axis, extent in enumerate(nest.shape) if extent > 1] or [nest.vector_axis]
+    # Where both operands of a matrix product are reused, the register tile serves its parallel axes better.
+    streams = isinstance(op, InnerProduct) or 1 in op.output.shape[-2:]
     for axis in axes:
-        # A matrix product's parallel axes have the register tile, which reuses its operands better.
-        if isinstance(op, InnerProduct) or axis >= nest.parallel_axes:
+        if streams or axis >= nest.parallel_axes:
             attempt, fresh = start()
             yield _finish(attempt, _simplified(fresh), axis)
     if isinstance(op, InnerProduct):
