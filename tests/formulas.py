@@ -65,3 +65,28 @@ def tropical_matmul(a, b, reduce):
     sums = rows[..., :, :, None] + columns[..., None, :, :]
     y = REDUCTIONS[reduce].reduce(sums, axis=-2, initial=IDENTITIES[reduce])
     return y.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def cspnn_matrix(weights, semiring="linear"):
+    """[Ny, Nx, My, Mx], in float64: the product, or sum, over m of Wm[q, j, l, u, v] along each path."""
+    p, g = (np.array([w.shape[axis : axis + 2] for w in weights]) for axis in (6, 8))
+    coordinates = np.indices([*p.prod(0), *g.prod(0)])
+    u, v = np.moveaxis(coordinates[:2], 0, -1), np.moveaxis(coordinates[2:], 0, -1)
+    factors = []
+    for m, w in enumerate(weights):
+        plane = v // g[: m + 1].prod(0) * (w.shape[:2] != (1, 1))
+        above, below = u // p[: m + 1].prod(0), v % g[:m].prod(0)
+        digits = u // p[:m].prod(0) % p[m], v // g[:m].prod(0) % g[m]
+        index = np.moveaxis(np.concatenate([plane, above, below, *digits], -1), -1, 0)
+        factors.append(np.asarray(w, float)[tuple(index)])
+    return np.prod(factors, 0) if semiring == "linear" else np.sum(factors, 0)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def cspnn(x, weights, semiring="linear"):
+    """Y[V] = sum over U of X[U] * matrix[U, V], or the max or min of X[U] + matrix[U, V]."""
+    x, matrix = x[..., None, None], cspnn_matrix(weights, semiring)
+    if semiring == "linear":
+        return (x * matrix).sum((-4, -3))
+    return REDUCTIONS[semiring].reduce(x + matrix, (-4, -3))

@@ -29,3 +29,11 @@ def test_the_committed_model_reads_digits(tmp_path):
     assert tropc.compile(EXAMPLES / "digits.onnx", output=tmp_path).multiplication_free
     assert np.mean(load(tmp_path)(images).argmax(1) == labels) > 0.95
     assert tropc.verify(tmp_path, EXAMPLES / "digits.onnx").passed
+
+
+def test_the_cspnn_example_fits_draws_and_compiles(tmp_path):
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "cspnn.py", tmp_path], text=True)
+    linear, tropical = re.findall(r"(\d+\.\d)% right, with ([\d,]+) multiplies", printed)
+    assert float(linear[0]) > 96 and float(tropical[0]) > 85
+    assert (linear[1], tropical[1]) == ("6,400", "0")
+    assert (tmp_path / "linear.png").exists()

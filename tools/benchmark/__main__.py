@@ -174,6 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--seed", type=int, default=2027, help="draws the irregular layers")
+    parser.add_argument("--mnist", type=Path, help="MNIST as an .npz file, for the CSPNN classifier")
     parser.add_argument("--models", nargs="+", type=Path, default=[], help="more ONNX files to time")
     options = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})

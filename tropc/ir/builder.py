@@ -50,6 +50,10 @@ class Builder:
         self.emitted.append(operation)
         return output
 
+    def ending_in(self, output: Value) -> list[Operation]:
+        """What was emitted, with the last operation giving `output`, so that it can replace another."""
+        return [*self.emitted[:-1], replace(self.emitted[-1], output=output)]
+
     def array(self, data: Any, dtype: Any = FLOAT32) -> Value:
         return Value.constant(self.value_name, np.asarray(data, dtype))
 

@@ -140,7 +140,9 @@ def _simplify(model: ir.Model) -> None:
 def _name_nodes(graph: ir.Graph, model: nn.Module) -> None:
     """Give a layer's main node its module's path, `features.0`, and any other `features.0/Pad`."""
     layers = {
-        path for path, module in model.named_modules() if path and not any(True for _ in module.children())
+        path
+        for path, module in model.named_modules()
+        if path and all(isinstance(child, nn.ParameterList) for child in module.children())
     }
     nodes_of = defaultdict(list)
     for node in graph:

@@ -2,10 +2,12 @@
 
 import argparse
 
-from tools.benchmark.cspnn import speed
+from tools.benchmark.cspnn import mnist, speed
 
 
 def cspnn_section(options: argparse.Namespace) -> None:
     speed.without_planes()
     speed.with_planes()
     speed.sizes(options.seed)
+    if options.mnist:
+        mnist.accuracy(options.mnist)

@@ -33,9 +33,8 @@ class _Search:
         self.divides = [each[:, None] % each == 0 for each in self.divisors]
         ay, ax, by, bx = np.ix_(*self.divisors)
         self.terms = ay * ax * by * bx
-        # A plane narrower than both ends would be cheap, and would lose rank for good.
-        least_y, least_x = map(min, in_size, out_size)
-        self.allowed = (ay * by >= least_y) & (ax * bx >= least_x) & (by * bx >= capacity)
+        # A plane with fewer points than both ends would be cheap, and would lose rank for good.
+        self.allowed = (self.terms >= min(math.prod(in_size), math.prod(out_size))) & (by * bx >= capacity)
 
         # remaining[n] is the cost of finishing in n layers. No cheapest path has an idle layer.
         self.remaining = [np.full(self.terms.shape, np.inf)]
@@ -54,15 +53,20 @@ class _Search:
         return self.terms + remaining
 
     def path(self) -> list[list[int]]:
-        """(py, px, gy, gx) of each layer. Ties go to fewer layers, and then to smaller radices."""
-        here, layers = (-1, -1, 0, 0), []
+        """(py, px, gy, gx) of each layer. Ties go to fewer layers, and then to small, square kernels."""
+        here: tuple[int, ...] = (-1, -1, 0, 0)
+        layers = []
         for remaining in self.remaining[int(np.argmin(self.totals)) :: -1]:
             ay, ax, by, bx = np.ix_(*self.divisors)
             at = [each[index] for each, index in zip(self.divisors, here, strict=True)]
             radices = np.array(np.broadcast_arrays(at[0] / ay, at[1] / ax, by / at[2], bx / at[3]))
             costs = np.where((radices % 1 == 0).all(0), at[0] * at[1] * by * bx + remaining, np.inf)
-            spread = np.where(costs == costs.min(), radices.sum(0), np.inf)
-            here = tuple(map(int, np.unravel_index(spread.argmin(), spread.shape)))  # type: ignore[assignment]
+            spread = np.where(
+                costs == costs.min(),
+                np.square(radices).sum(0) + np.abs(radices[:2] - radices[2:]).sum(0),
+                np.inf,
+            )
+            here = tuple(map(int, np.unravel_index(spread.argmin(), spread.shape)))
             layers.append([int(radix[here]) for radix in radices])
         return layers
 

@@ -3,6 +3,7 @@
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 
 from tropc.errors import TropcError
@@ -10,6 +11,10 @@ from tropc.nn.cspnn import checks
 from tropc.nn.cspnn.classifier import CSPNNClassifier
 from tropc.nn.cspnn.extras import optional_module
 from tropc.nn.cspnn.layer import CSPNN
+
+
+def _pixels(values: torch.Tensor) -> np.ndarray:
+    return values.float().numpy(force=True)
 
 
 @torch.no_grad()
@@ -29,14 +34,14 @@ def draw(model: CSPNN | CSPNNClassifier, image: Any, path: str | PathLike[str] |
     figure = optional_module("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
     left, middle, right = figure.subplots(1, 3, width_ratios=(1, 2, 2))
     left.set(title="Input", xticks=[], yticks=[])
-    left.imshow(image.float().cpu(), cmap="gray_r")
+    left.imshow(_pixels(image), cmap="gray_r")
     plane = {"extent": (-0.5, width - 0.5, height - 0.5, -0.5), "aspect": "auto"}
-    middle.imshow(mosaic.float().cpu(), cmap="gray_r", **plane)
-    figure.colorbar(right.imshow(scores.float().cpu(), cmap="viridis", **plane))
+    middle.imshow(_pixels(mosaic), cmap="gray_r", **plane)
+    figure.colorbar(right.imshow(_pixels(scores), cmap="viridis", **plane))
     for axes, title in ((middle, "Attuned images"), (right, f"Scores, highest at y = {y}, x = {x}")):
         axes.set(title=title, xlabel="x", ylabel="y")
         axes.locator_params(integer=True, min_n_ticks=1)
-        axes.plot(x + 0.5 * torch.tensor([-1, 1, 1, -1, -1]), y + 0.5 * torch.tensor([-1, -1, 1, 1, -1]), "r")
+        axes.plot(x + 0.5 * np.array([-1, 1, 1, -1, -1]), y + 0.5 * np.array([-1, -1, 1, 1, -1]), "r")
     if path is not None:
         try:
             figure.savefig(path)

@@ -14,9 +14,10 @@ import numpy as np
 
 from tropc.ir.builder import Builder
 from tropc.ir.graph import Graph, Port
-from tropc.ir.operations import Gather, InnerProduct, Operation, Reshape, Restride, Transpose, Value
+from tropc.ir.operations import Gather, InnerProduct, Operation, Value
 from tropc.ir.reference import run_operation
 from tropc.passes.cspnn.forms import compute_points, points_cost, staged_cost
+from tropc.passes.cspnn.hoisting import Selection, hoist_selections
 from tropc.passes.cspnn.transform import Transform
 
 Users = dict[Value, list[Operation | Port]]
@@ -45,7 +46,7 @@ def _readings(op: Operation, positions: np.ndarray, points: int, users: Users) -
     def is_followed(user: Operation | Port) -> bool:
         if isinstance(user, Gather) and user.indices.data is None:
             return not np.ptp(samples, user.axis).any()
-        return isinstance(user, Reshape | Transpose | Restride | Gather) and user.output.size <= user.x.size
+        return isinstance(user, Selection) and user.output.size <= user.x.size
 
     followed = [user for user in users[op.output] if isinstance(user, Operation) and is_followed(user)]
     if len(followed) < len(users[op.output]):
@@ -75,7 +76,7 @@ def _arranged(op: Operation, computed: Value, samples: np.ndarray, columns: np.n
         builder.reshape(computed, op.output.shape)
     else:
         builder.gather(builder.reshape(computed, [computed.size]), builder.array(positions, np.int64), 0)
-    return [*builder.emitted[:-1], replace(builder.emitted[-1], output=op.output)]
+    return builder.ending_in(op.output)
 
 
 def _picked(reading: _Reading, transform: Transform, builder: Builder) -> list[Operation]:
@@ -142,6 +143,7 @@ def _spliced(graph: Graph, replacements: dict[Value, list[Operation]]) -> Graph:
 
 
 def choose_cspnn_forms(graph: Graph) -> Graph:
+    graph = hoist_selections(graph)
     for name in dict.fromkeys(op.name for op in graph.operations if isinstance(op, InnerProduct)):
         stages = [op for op in graph.operations if isinstance(op, InnerProduct) and op.name == name]
         # With a constant input, the first stages may have been folded away.

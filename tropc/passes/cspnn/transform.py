@@ -13,6 +13,7 @@ from tropc.ir.stages import size_of
 
 # Collapsing multiplies weights in float64, this many at a time.
 _CHUNK_ELEMENTS = 1 << 22
+_LIMITS = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Transform:
         return chosen
 
     def collapsed(self, points: np.ndarray) -> np.ndarray | None:
-        """Each point's row of the dense matrix. None if float32 cannot hold a path's weight."""
+        """Each point's row of the dense matrix. None if a row is too large or too small for float32."""
         combine = FUNCTIONS[self.arithmetic.combine].reference
         matrix = np.empty((len(points), self.pixels), np.float32)
         step = max(1, _CHUNK_ELEMENTS // self.pixels)
@@ -104,7 +105,9 @@ class Transform:
                 factors = table[rows[chunk]].transpose(0, 1, 3, 2, 4).astype(float)
                 paths = factors if paths is None else combine(factors, paths.reshape(-1, jy, 1, jx, 1))
             assert paths is not None
-            if (np.isfinite(paths) & (np.abs(paths) > np.finfo(np.float32).max)).any():
+            paths = paths.reshape(len(chunk), -1)
+            largest = np.abs(paths).max(1, initial=0, where=np.isfinite(paths))
+            if ((largest > _LIMITS.max) | ((largest > 0) & (largest < _LIMITS.tiny / _LIMITS.eps))).any():
                 return None
-            matrix[start : start + step] = paths.reshape(len(chunk), -1)
+            matrix[start : start + step] = paths
         return matrix
