@@ -75,13 +75,18 @@ def _hot_loop(listing: sass.Listing) -> Counter[str]:
 def _attributes(cubin: bytes) -> Iterator[tuple[tuple[str, int], int]]:
     """((function, attribute), value)."""
     elf = ELFFile(io.BytesIO(cubin))
-    symbols, info, at = elf.get_section_by_name(".symtab"), elf.get_section_by_name(".nv.info").data(), 0
+    symbols, section = elf.get_section_by_name(".symtab"), elf.get_section_by_name(".nv.info")
+    info, at = section.data() if section else b"", 0  # an image without kernels has none
     while at < len(info):
         form, attribute, size = struct.unpack_from("<BBH", info, at)
         if attribute in (_STACK_SIZE, _REGISTER_COUNT):
             symbol, value = struct.unpack_from("<II", info, at + 4)
             yield (symbols.get_symbol(symbol).name, attribute), value
         at += 4 + (size if form == _SIZED_FORMAT else 0)
+
+
+def spilling_kernels(cubin: bytes) -> list[str]:
+    return [symbol for (symbol, attribute), value in _attributes(cubin) if attribute == _STACK_SIZE and value]
 
 
 def kernel_statistics(cubin: bytes) -> dict[str, KernelStatistics]:
