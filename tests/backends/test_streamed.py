@@ -47,13 +47,14 @@ def test_random_stages_match_the_formula(build, load, options, any_streamed_layo
 
 
 @pytest.mark.parametrize("target", [{"target": "x86"}, {"target": "arm"}, {"target": "cuda", "cpu": "sm_90"}])
-def test_points_given_at_run_time_are_checked_and_need_no_multiply(build, target):
+@pytest.mark.parametrize(("planes", "terms"), [(True, 90), (False, 90 + 15)])
+def test_points_given_at_run_time_are_checked_and_need_no_multiply(build, target, planes, terms):
     radices = [(2, 3), (5, 3)]
-    weights = random_weights(np.random.default_rng(0), radices, radices, planes=True)
+    weights = random_weights(np.random.default_rng(0), radices, radices, planes)
     picking = "f = Flatten (t)  y = Gather <axis=1> (f, i)"
     network = runtime.load(build(transform_model(weights, "min", "N", picking, ", int64[3] i"), **target))
     assert network.manifest.multiplication_free
-    assert network.manifest.totals["add"] == 3 * 90
+    assert network.manifest.totals["add"] == 3 * terms
     x, points = normal(2, 10, 9), np.array([89, -3, 4])
     want = formulas.cspnn(x, weights, "min").reshape(2, -1)[:, points]
     np.testing.assert_allclose(network(x, points), want, atol=1e-6)

@@ -120,6 +120,8 @@ def test_nan_counts_in_every_position_and_nothing_multiplies(body, formula):
 )
 def test_constant_indexing(body, indices):
     assert_matches_onnxruntime(body, {"x": normal(2, 3, 4)}, i=np.int64(indices))
+    if "GatherND" in body:  # which also takes them at run time
+        assert_matches_onnxruntime(body, {"x": normal(2, 3, 4), "i": np.int64(indices)})
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,18 @@ def test_a_refused_point_leaves_the_layer_as_it_was(planes, points, message):
     torch.testing.assert_close(dict(layer.state_dict()), before, rtol=0, atol=0)
 
 
+def test_attuning_erases_a_random_start_but_not_trained_weights():
+    layer, image = layer_with(), sparse_images(1)
+    layer(image).sum().backward()
+    torch.optim.SGD(layer.parameters(), 1e-3).step()
+    with pytest.raises(TropcError, match=r"call clear\(\) first"):
+        layer.attune(image)
+    layer.clear()
+    for each in (layer, layer_with().double()):
+        each.attune(image)
+        assert each(image).count_nonzero() == 1
+
+
 @pytest.mark.parametrize("semiring", SEMIRINGS)
 def test_an_empty_point_never_wins(semiring):
     layer, image = layer_with(planes=True, semiring=semiring), torch.rand(12, 12) + 1
@@ -251,6 +263,7 @@ def test_the_orderings_place_image_numbers(ordering, numbers, without_planes):
         (lambda: CSPNN(512, 512, planes=True), "leave out the planes"),
         (lambda: CSPNN(4, 4)(torch.zeros(4, 5)), r"\[\.\.\., 4, 4\]"),
         (lambda: CSPNN(4, 4)(torch.zeros(4, 4), [1]), "points must be a tensor"),
+        (lambda: CSPNN(4, 4)(torch.zeros(4, 4), torch.tensor([16])), r"in \(4, 4\)"),
         (lambda: CSPNN(4, 4).attune(torch.zeros(4, 4)), "all zeros"),
         (lambda: CSPNN(4, 4).attune(torch.full((4, 4), torch.nan)), "NaN"),
         (lambda: CSPNN(4, 4).attune(torch.ones(3, 4)), "images must be"),

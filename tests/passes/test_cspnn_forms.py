@@ -103,12 +103,17 @@ def test_points_given_at_run_time_switch_in_their_planes(optimised, batch, then,
     assert terms(optimised(model, INDICES)) == batch * (count or POINTS) * PIXELS
 
 
-def test_indices_that_cross_samples_or_lack_planes_take_the_whole_transform(optimised):
+def test_indices_that_cross_samples_take_the_whole_transform(optimised):
     across = "f = Reshape (t, flat)  y = Gather (f, i)"
     model = transform_model(weights_of(True), "min", 2, across, ", int64[3] i", flat=[-1])
     assert terms(optimised(model, INDICES)) == 2 * POINTS * PIXELS
-    model = transform_model(weights_of(False), "min", 1, across, ", int64[3] i", flat=[-1])
-    assert terms(optimised(model, INDICES)) == STAGED_TERMS
+
+
+@pytest.mark.parametrize(("count", "want"), [(3, 3 * (144 + 24 + 4)), (30, STAGED_TERMS)])
+def test_without_planes_a_few_points_follow_their_own_paths(optimised, count, want):
+    picking = "f = Flatten (t)  y = Gather <axis=1> (f, i)"
+    model = transform_model(weights_of(False), "min", 1, picking, f", int64[{count}] i")
+    assert terms(optimised(model, np.arange(count) * 9 - 140)) == want
 
 
 @pytest.mark.parametrize(("semiring", "extreme"), [("max", np.inf), ("linear", np.inf), ("min", np.nan)])

@@ -88,15 +88,19 @@ def gather_elements(node: Node) -> Value:
     return _pick(node, x, first, _element_coordinates(indices, axis - first))
 
 
-def _pick_at_run_time(node: Node, x: Value, tuples: Value) -> Value:
+def _pick_at_run_time(node: Node, x: Value, tuples: Value, shared: int) -> Value:
     """Each coordinate is looked up in a table of offsets, which checks it and needs no multiply."""
-    _check_tuples(node, x, tuples.shape, 0)
-    indexed, rest = x.shape[: tuples.shape[-1]], x.shape[tuples.shape[-1] :]
+    _check_tuples(node, x, tuples.shape, shared)
+    *picks, depth = tuples.shape
+    indexed, rest = x.shape[: shared + depth], x.shape[shared + depth :]
     if 0 in indexed:
         node.refuse(f"an indexed axis of {list(x.shape)} is empty")
 
     def offsets(axis: int) -> Value:
-        coordinates = node.gather(tuples, node.array(axis, np.int64), len(tuples.shape) - 1)
+        if axis < shared:
+            coordinates = node.array(np.indices(picks, sparse=True)[axis], np.int64)
+        else:
+            coordinates = node.gather(tuples, node.array(axis - shared, np.int64), len(picks))
         table = np.arange(indexed[axis]) * math.prod(indexed[axis + 1 :])
         return node.gather(node.array(table, np.int32), coordinates, 0)
 
@@ -104,11 +108,11 @@ def _pick_at_run_time(node: Node, x: Value, tuples: Value) -> Value:
     return node.gather(node.reshape(x, [math.prod(indexed), *rest]), places, 0)
 
 
-@operator("GatherND", limits="with `batch_dims`, `indices` is a constant", batch_dims=Attribute.INT)
+@operator("GatherND", batch_dims=Attribute.INT)
 def gather_nd(node: Node) -> Value:
     x, indices, shared = node.tensor(0), node.tensor(1, least_rank=1), node.attribute("batch_dims", 0)
-    if indices.data is None and not shared:
-        return _pick_at_run_time(node, x, indices)
+    if indices.data is None:
+        return _pick_at_run_time(node, x, indices, shared)
     return _pick(node, x, 0, _tuple_coordinates(node, x, shared))
 
 

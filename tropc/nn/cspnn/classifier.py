@@ -1,5 +1,6 @@
 """A classifier that is one CSPNN: each subclass has an output point, and the best match names the class."""
 
+import copy
 from typing import Any, Self
 
 import torch
@@ -89,13 +90,10 @@ class CSPNNClassifier(nn.Module):
                 else own
             )
             points.append(places[: len(own)])
-        before = self.transform.occupied.clone()
-        self.transform.occupied.fill_(False)
-        try:
-            self.transform.attune(torch.cat(chosen), torch.cat(points), filter=filter)
-        except BaseException:
-            self.transform.occupied.copy_(before)  # a refused attuning has changed no weight
-            raise
+        fresh = copy.deepcopy(self.transform)  # so that a refusal leaves the classifier as it was
+        fresh.clear()
+        fresh.attune(torch.cat(chosen), torch.cat(points), filter=filter)
+        self.transform.load_state_dict(fresh.state_dict())
         return self
 
     @torch.no_grad()

@@ -40,7 +40,7 @@ class _Search:
         self.remaining = [np.full(self.terms.shape, np.inf)]
         self.remaining[0][0, 0, -1, -1] = 0
         self.totals: list[float] = []
-        while len(self.totals) < 2 or not np.array_equal(*self.remaining[-2:]):
+        while len(self.totals) < 2 or not np.array_equal(self.remaining[-2], self.remaining[-1]):
             costs = self._after_growing(self.remaining[-1])
             for axis in (2, 3):
                 costs = _least_over(costs, axis, self.divides[axis].T)

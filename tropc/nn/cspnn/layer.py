@@ -92,6 +92,7 @@ class CSPNN(nn.Module):
             bound = math.sqrt(3 / (py * px)) if linear else _TROPICAL_SPREAD / math.sqrt(len(self.weights))
             nn.init.uniform_(weight, -bound, bound)
         self.occupied.fill_(False)
+        self._start = self._checksum()
 
     @property
     def _own_radices(self) -> Radices:
@@ -107,9 +108,10 @@ class CSPNN(nn.Module):
         """[capacity, 2]: the (y, x) output point of each image number, in the layer's ordering."""
         return ordered_points(self._own_radices, self.ordering).to(self.occupied.device)
 
-    def basis(self) -> Tensor:
-        """[*out_size, *in_size]: the image that each output point compares the input with."""
-        return basis_images(list(self.weights), self.semiring)
+    def basis(self, points: Tensor | None = None) -> Tensor:
+        """The image that each output point, or each of `points`, compares the input with."""
+        self._check_points(points)
+        return basis_images(list(self.weights), self.semiring, points)
 
     def forward(self, input: Tensor, points: Tensor | None = None) -> Tensor:
         """Every output point; or, as [..., *points.shape], those with the numbers `y * width + x`."""
@@ -121,7 +123,7 @@ class CSPNN(nn.Module):
             matches = self._transform(input, "linear", points)
         else:
             matches = self._transform(input, "min", points) - self._transform(input, "max", points)
-        return matches.where(_picked(self.occupied, points), -torch.inf)
+        return matches.where(self._picked(self.occupied, points), -torch.inf)
 
     def _transform(self, input: Tensor, semiring: str, points: Tensor | None) -> Tensor:
         if input.shape[-2:] != self.in_size:
@@ -132,13 +134,46 @@ class CSPNN(nn.Module):
         images = input if input.ndim == 3 else input.reshape(-1, *self.in_size)
         function = opaque_transform if torch.compiler.is_exporting() else transform
         y = function(images.to(dtype), [weight.to(dtype) for weight in self.weights], semiring)
-        return _picked(y if input.ndim == 3 else y.reshape(*input.shape[:-2], *self.out_size), points)
+        return self._picked(y if input.ndim == 3 else y.reshape(*input.shape[:-2], *self.out_size), points)
+
+    def _check_points(self, points: Tensor | None) -> None:
+        if points is None:
+            return
+        expected = f"points must be a tensor of int32 or int64, each y * width + x in {self.out_size}"
+        if not isinstance(points, Tensor) or points.dtype not in (torch.int32, torch.int64):
+            raise TropcError(expected)
+        if not torch.compiler.is_compiling():
+            checks.indices(points, points.shape, self.occupied.numel(), expected)
+
+    def _picked(self, planes: Tensor, points: Tensor | None) -> Tensor:
+        self._check_points(points)
+        if points is None:
+            return planes
+        picked = planes.flatten(-2).index_select(-1, points.flatten())
+        return picked.reshape((*planes.shape[:-2], *points.shape))
+
+    @torch.no_grad()
+    def clear(self) -> None:
+        """Empty every point."""
+        for tensor in (*self.weights, self.occupied):
+            tensor.zero_()
+
+    def _checksum(self) -> Tensor:
+        return torch.stack([weight.detach().sum(dtype=torch.float64) for weight in self.weights])
+
+    def _drop_random_start(self) -> None:
+        is_untouched = not self._start.is_meta and torch.allclose(
+            self._checksum().cpu(), self._start.cpu(), 1e-9, 1e-9
+        )
+        if not is_untouched and any(weight.any() for weight in self.weights):
+            raise TropcError("attuning would erase weights that were trained or loaded; call clear() first")
+        self.clear()
 
     @torch.no_grad()
     def attune(self, images: Any, points: Any = None, *, filter: str | Filter = "rms") -> Tensor:
         """Make each image score highest at its (y, x) point, by default the next free one. Returns those.
 
-        Points that are already attuned keep their scores. The first call clears whatever the weights held.
+        Points that are already attuned keep their scores. The first call clears the random initial weights.
         """
         given = checks.images(images, self.in_size).to(self.occupied.device, torch.float64)
         templates = given.reshape(-1, *self.in_size)
@@ -154,8 +189,7 @@ class CSPNN(nn.Module):
             self._as_weights(templates), self.in_radices, filter, self.semiring, self.weights[0].dtype
         )
         if len(templates) and not self.occupied.any():
-            for weight in self.weights:
-                weight.zero_()
+            self._drop_random_start()
         for weight, factor in zip(self.weights, factors, strict=True):
             weight[factor_index(weight.shape, chosen)] = factor
         self.occupied[chosen[:, 0], chosen[:, 1]] = True
@@ -209,12 +243,3 @@ class CSPNN(nn.Module):
         return ", ".join(
             [str(self.in_size), str(self.out_size), *(f"{n}={getattr(self, n)!r}" for n in names)]
         )
-
-
-def _picked(planes: Tensor, points: Tensor | None) -> Tensor:
-    if points is None:
-        return planes
-    if not isinstance(points, Tensor) or points.dtype not in (torch.int32, torch.int64):
-        raise TropcError("points must be a tensor of int32 or int64, each y * width + x")
-    picked = planes.flatten(-2).index_select(-1, points.flatten())
-    return picked.reshape((*planes.shape[:-2], *points.shape))

@@ -24,10 +24,13 @@ def draw(model: CSPNN | CSPNNClassifier, image: Any, path: str | PathLike[str] |
     image = checks.images(image, layer.in_size).to(layer.weights[0])
     if image.ndim != 2 or not layer.occupied.any():
         raise TropcError("draw takes a model that has been attuned or fitted, and one image")
-    scores, (height, width) = layer.scores(image), layer.out_size
-    templates = layer.basis() * (1 if layer.semiring == "linear" else -1)
+    # Without planes, a large output plane is empty but for one corner.
+    height, width = (layer.occupied.nonzero().amax(0) + 1).tolist()
+    points = torch.arange(layer.occupied.numel(), device=image.device).view(layer.out_size)[:height, :width]
+    scores, templates = layer.scores(image, points), layer.basis(points)
+    templates = templates.where(layer.occupied[:height, :width, None, None], torch.nan)
     mosaic = (
-        templates.where(layer.occupied[..., None, None], torch.nan).transpose(1, 2).flatten(2).flatten(0, 1)
+        (templates if layer.semiring == "linear" else -templates).transpose(1, 2).flatten(2).flatten(0, 1)
     )
     y, x = divmod(int(scores.argmax()), width)
 

@@ -37,11 +37,14 @@ def factor_index(shape: Sequence[int], points: Tensor) -> tuple[Tensor | slice, 
     return (*planes, every, every, y % ly, x % lx, every, every, y // ly % vy, x // lx % vx)
 
 
-def basis_images(weights: Sequence[Tensor], semiring: str) -> Tensor:
-    """[My, Mx, Ny, Nx]: the weight of the one path from each input point to each output point."""
-    size = _out_size(weights)
-    points = torch.cartesian_prod(*(torch.arange(n, device=weights[0].device) for n in size))
-    return compose([w[factor_index(w.shape, points)] for w in weights], semiring).unflatten(0, size)
+def basis_images(weights: Sequence[Tensor], semiring: str, numbers: Tensor | None = None) -> Tensor:
+    """[*numbers.shape, Ny, Nx]: the weight of the one path from each input point to those output points."""
+    height, width = _out_size(weights)
+    if numbers is None:
+        numbers = torch.arange(height * width, device=weights[0].device).view(height, width)
+    points = torch.stack([numbers // width, numbers % width], -1).reshape(-1, 2)
+    images = compose([w[factor_index(w.shape, points)] for w in weights], semiring)
+    return images.reshape(*numbers.shape, *images.shape[1:])
 
 
 def transform(x: Tensor, weights: Sequence[Tensor], semiring: str) -> Tensor:

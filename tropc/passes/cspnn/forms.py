@@ -1,7 +1,5 @@
 """Compute some of a transform's points, in the collapsed form or through the planes that they switch in."""
 
-import math
-
 import numpy as np
 
 from tropc.ir.builder import Builder
@@ -18,20 +16,23 @@ def staged_cost(transform: Transform) -> int:
     return sum(stage.w.size + 2 * stage.output.size // transform.batch for stage in transform.stages)
 
 
-def points_cost(transform: Transform, count: int, *, at_run_time: bool) -> float:
+def _collapses(transform: Transform, at_run_time: bool) -> bool:
+    """Points that are picked at run time need every point's row stored, which must not enlarge the bundle."""
+    stored = len(np.unique(transform.representatives)) * transform.pixels if at_run_time else 0
+    return transform.distributes and stored <= staged_cost(transform)
+
+
+def points_cost(transform: Transform, count: int, *, at_run_time: bool) -> int:
     """What `compute_points` costs for `count` points."""
-    per_point = transform.pixels
-    if not transform.distributes:
-        blocks = np.cumprod([stage.channels for stage in reversed(transform.stages)])
-        per_point, at_run_time = int(blocks[-1] + 3 * blocks[:-1].sum()), True
-    elif at_run_time and len(np.unique(transform.representatives())) * per_point > staged_cost(transform):
-        return math.inf  # every point's row would be stored, and the bundle would grow
-    return count * (per_point * (_PICKING_COST if at_run_time else 1) + 2)
+    if _collapses(transform, at_run_time):
+        return count * (transform.pixels * (_PICKING_COST if at_run_time else 1) + 2)
+    # A point's factors shrink from layer to layer, and each is as large as the input of its stage.
+    sizes = np.cumprod([stage.channels for stage in reversed(transform.stages)])
+    return count * int(_PICKING_COST * sizes.sum() + 2 * sizes[:-1].sum() + 2)
 
 
 def _collapsed(builder: Builder, transform: Transform, points: Value) -> Value | None:
-    if points.data is None:
-        stored, rows = np.unique(transform.representatives(), return_inverse=True)
+    stored, rows = np.unique(transform.representatives, return_inverse=True)
     matrix = transform.collapsed(stored if points.data is None else points.data)
     if matrix is None:
         return None
@@ -61,5 +62,5 @@ def _switched(builder: Builder, transform: Transform, points: Value) -> Value:
 
 def compute_points(builder: Builder, transform: Transform, points: Value) -> Value:
     """[N, len(points)], for a vector of point numbers."""
-    collapsed = _collapsed(builder, transform, points) if transform.distributes else None
-    return collapsed or _switched(builder, transform, points)
+    collapses = _collapses(transform, at_run_time=points.data is None)
+    return (collapses and _collapsed(builder, transform, points)) or _switched(builder, transform, points)

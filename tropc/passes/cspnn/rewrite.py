@@ -64,8 +64,10 @@ def _choices(reading: _Reading) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     elements that one index picks, their columns in that table and their samples."""
     assert isinstance(reading.op, Gather)
     points, samples = (np.moveaxis(each, reading.op.axis, 0) for each in (reading.points, reading.samples))
-    table, columns = np.unique(points.reshape(len(points), -1), axis=1, return_inverse=True)
-    return table, columns.reshape(points.shape[1:]), samples[0]
+    table, seen = points.reshape(len(points), -1), dict[bytes, int]()
+    firsts = [seen.setdefault(column.tobytes(), number) for number, column in enumerate(table.T)]
+    kept, columns = np.unique(firsts, return_inverse=True)
+    return table[:, kept], columns.reshape(points.shape[1:]), samples[0]
 
 
 def _arranged(op: Operation, computed: Value, samples: np.ndarray, columns: np.ndarray) -> list[Operation]:
@@ -98,14 +100,14 @@ def _replacements(transform: Transform, users: Users) -> dict[Value, list[Operat
     positions = np.arange(last.output.size).reshape(last.output.shape)
     readings = list(_readings(last, positions, transform.points, users))
     fixed, picking = ([each for each in readings if each.picks == wanted] for wanted in (False, True))
-    same = transform.representatives()
+    same = transform.representatives
 
     def needed_by(readings: list[_Reading]) -> np.ndarray:
         """In order of first use, which often leaves nothing to rearrange."""
         wanted = same[np.concatenate([np.zeros(0, int), *(each.points.ravel() for each in readings)])]
         return wanted[np.sort(np.unique(wanted, return_index=True)[1])]
 
-    def cost(fixed: list[_Reading], picking: list[_Reading]) -> float:
+    def cost(fixed: list[_Reading], picking: list[_Reading]) -> int:
         counts = (each.op.inputs[1].size * _choices(each)[0].shape[1] for each in picking)
         picks = sum(points_cost(transform, count, at_run_time=True) for count in counts)
         return points_cost(transform, len(needed_by(fixed)), at_run_time=False) + picks
@@ -116,7 +118,7 @@ def _replacements(transform: Transform, users: Users) -> dict[Value, list[Operat
     if cost(fixed, picking) >= staged_cost(transform):
         return {}
 
-    replacements = defaultdict(list)
+    replacements: dict[Value, list[Operation]] = defaultdict(list)
     if fixed:
         builder, needed = Builder(last.name, last.kind, last.output.name), needed_by(fixed)
         computed = compute_points(builder, transform, builder.array(needed, np.int64))

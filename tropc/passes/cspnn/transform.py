@@ -75,6 +75,7 @@ class Transform:
         identity = REDUCER_IDENTITY[self.arithmetic.channel]
         return all((np.isfinite(table) | (table == identity)).all() for table, _ in self._constant_tables)
 
+    @cached_property
     def representatives(self) -> np.ndarray:
         """For each point, one with the same result: points that hold nothing all share the first of them.
 
