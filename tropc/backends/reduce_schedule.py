@@ -21,8 +21,8 @@ from tropc.ir.operations import REDUCER_FUNCTION, identity_of
 from tropc.ir.program import Reduction
 from tropc.ir.view import Buffer, View
 from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two
+from tropc.passes.tiling import CHAINS
 
-_ACCUMULATORS = 4  # independent chains, to cover the latency of each step
 _UNROLLED_TERMS = 9
 
 
@@ -138,7 +138,7 @@ def _along_kept_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[i
         return block.finish()
 
     def some_rows(results: list[list[Expr]]) -> Stmt:
-        together = 1 if math.prod(reduced) <= _UNROLLED_TERMS else math.ceil(_ACCUMULATORS / len(results))
+        together = 1 if math.prod(reduced) <= _UNROLLED_TERMS else math.ceil(CHAINS / len(results))
         return cover(kept[-1], width, together, lambda starts: some_vectors(results, starts))
 
     return _results(emitter, kept[:-1], some_rows)
@@ -149,7 +149,7 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
 
     def some_results(results: list[list[Expr]]) -> Stmt:
         block, done, count = Block(), 0, len(results)
-        most_chains = math.ceil(_ACCUMULATORS / count)
+        most_chains = math.ceil(CHAINS / count)
         pending: list[Expr] = []  # partial results, all `size` lanes wide, for each result in turn
 
         def stretch(start: int, rounds: int, chains: int, size: int) -> list[Expr]:

@@ -28,6 +28,7 @@ HOISTED_CELLS, HOISTED_VECTORS = {1: 16, 2: 6}, 4
 TEMPORARIES = {16: 2, 32: 5}  # by registers; with 32, a tile that fills them gains nothing and may spill
 PANEL_BYTES = 600 << 10  # beyond this, the weights of one column of tiles leave a second-level cache
 LATENCY = 4  # cycles between dependent operations, on the slower cores
+CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis

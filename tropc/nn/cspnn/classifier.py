@@ -22,11 +22,8 @@ def _centres(images: Tensor, count: int, semiring: str, seed: int) -> Tensor:
     rows = images.flatten(1)
     rows = nn.functional.normalize(rows) if semiring == "linear" else rows - rows.mean(1, keepdim=True)
     kmeans = optional_module("sklearn.cluster").KMeans(count, n_init=1, random_state=seed)
-    return (
-        torch.from_numpy(kmeans.fit(rows.float().cpu().numpy()).cluster_centers_)
-        .to(images)
-        .unflatten(1, images.shape[1:])
-    )
+    centres = kmeans.fit(rows.float().numpy(force=True)).cluster_centers_
+    return images.new_tensor(centres).unflatten(1, images.shape[1:])
 
 
 class CSPNNClassifier(nn.Module):
@@ -79,16 +76,14 @@ class CSPNNClassifier(nn.Module):
         chosen, points = [], []
         for label, places in enumerate(self.transform.places().unflatten(0, self.points.shape)):
             own = images[labels == label].double()
-            if len(own) > self.subclasses and templates == "given":
-                raise TropcError(
-                    f"class {label} has {len(own)} images and {self.subclasses} subclasses; "
-                    "give fewer images, raise subclasses, or use templates='kmeans'"
-                )
-            chosen.append(
-                _centres(own, self.subclasses, self.transform.semiring, seed)
-                if len(own) > self.subclasses
-                else own
-            )
+            if len(own) > self.subclasses:
+                if templates == "given":
+                    raise TropcError(
+                        f"class {label} has {len(own)} images and {self.subclasses} subclasses; "
+                        "give fewer images, raise subclasses, or use templates='kmeans'"
+                    )
+                own = _centres(own, self.subclasses, self.transform.semiring, seed)
+            chosen.append(own)
             points.append(places[: len(own)])
         fresh = copy.deepcopy(self.transform)  # so that a refusal leaves the classifier as it was
         fresh.clear()

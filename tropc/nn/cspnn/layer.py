@@ -162,9 +162,8 @@ class CSPNN(nn.Module):
         return torch.stack([weight.detach().sum(dtype=torch.float64) for weight in self.weights])
 
     def _drop_random_start(self) -> None:
-        is_untouched = not self._start.is_meta and torch.allclose(
-            self._checksum().cpu(), self._start.cpu(), 1e-9, 1e-9
-        )
+        now = self._checksum().to(self._start.device)
+        is_untouched = not now.is_meta and torch.allclose(now, self._start, rtol=1e-9, atol=1e-9)
         if not is_untouched and any(weight.any() for weight in self.weights):
             raise TropcError("attuning would erase weights that were trained or loaded; call clear() first")
         self.clear()

@@ -19,10 +19,9 @@ from tropc.passes.guard import exact_term
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.placement import Placement
 from tropc.passes.staging import SHORT_STRIDE, copy, floor_power_of_two
-from tropc.passes.tiling import LATENCY, cut_columns, cut_into
+from tropc.passes.tiling import CHAINS, LATENCY, cut_columns, cut_into
 
 SCHEDULE = "streamed"
-_CHAINS = 4  # the schedule adds vectors to a tile until it has this many totals
 _MOST_TILE_AXES = 3
 _MOST_STREAMS = 4  # rows that are read side by side; measured, more are slower from memory
 _LONG_ROW = 8  # in vectors
@@ -66,21 +65,21 @@ class _Stream:
         nest, unit, cells = self.nest, self.unit, math.prod(tile.values())
         extent = nest.shape[self.axis]
         width = floor_power_of_two(min(unit.lanes, extent))
-        vectors = extent // width + (extent % width).bit_count() if self.along_reduced else extent // width
-        vectors += 0 if self.along_reduced else min(2, (extent % width).bit_count())
+        # A reduced axis ends in ever narrower vectors, and a parallel one in two that overlap.
+        tail = (extent % width).bit_count()
+        vectors = extent // width + (tail if self.along_reduced else min(2, tail))
         loads = sum(
             self._access_cycles(view, width) * math.prod(n for axis, n in tile.items() if view.varies(axis))
             for view in (nest.x, nest.w)
         )
         slots = 1 if nest.arithmetic.combine == "multiply" else 2 if unit.propagates_nan else 3
-        chains = min(vectors, math.ceil(_CHAINS / cells))
+        chains = min(vectors, math.ceil(CHAINS / cells))
         step = max(cells * slots / 2, loads, LATENCY / chains) + loads / 4
         finish = 2 + len(calls(nest.epilogue)) / 2
         results, depth = math.prod(nest.shape[axis] for axis in self.loops), math.prod(nest.channels)
         if self.along_reduced:
-            return results * (
-                step / cells * depth / extent * vectors + finish + (1 + slots) * math.log2(width)
-            )
+            across_lanes = (1 + slots) * math.log2(width)
+            return results * (step / cells * depth / extent * vectors + across_lanes + finish)
         store = 0 if nest.target.is_contiguous_along(self.axis) else width
         return results * vectors * (step / cells * depth + finish + store)
 
@@ -89,7 +88,7 @@ class _Stream:
         extent, larger = self.nest.shape[axis], _by_size(self.nest)[1]
         most = _MOST_STREAMS if self.along_reduced and larger.varies(axis) else self.unit.registers // 2
         divisors = [n for n in range(1, most + 1) if extent % n == 0]
-        return divisors if divisors[-1] >= min(extent, _CHAINS) else [*divisors, _CHAINS]
+        return divisors if divisors[-1] >= min(extent, CHAINS) else [*divisors, CHAINS]
 
     def tiles(self) -> Iterator[dict[int, int]]:
         """Along the axes where an operand is shared."""
@@ -102,7 +101,7 @@ class _Stream:
 
     def regions(self, tile: dict[int, int]) -> Iterator[Nest]:
         """Axes: loops, the tile's, the vector axis if it is a parallel one, and the reduced ones."""
-        width = math.ceil(_CHAINS / math.prod(tile.values())) * self.unit.lanes
+        width = math.ceil(CHAINS / math.prod(tile.values())) * self.unit.lanes
         nests = [self.nest] if self.along_reduced else list(cut_columns(self.nest, width))
         for axis in sorted(tile, reverse=True):
             nests = [part for nest in nests for part in cut_into(nest, axis, tile[axis])]
@@ -193,7 +192,7 @@ def streamed_layouts(
         return attempt, build_nest(attempt.anywhere(range(len(op.output.shape))))
 
     nest = _simplified(start()[1])
-    axes: Sequence[int] = [axis for axis, extent in enumerate(nest.shape) if extent > 1] or [nest.vector_axis]
+    axes = [axis for axis, extent in enumerate(nest.shape) if extent > 1] or [nest.vector_axis]
     # Where both operands of a matrix product are reused, the register tile serves its parallel axes better.
     streams = isinstance(op, InnerProduct) or 1 in op.output.shape[-2:]
     for axis in axes:
