@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-import timeit
 from functools import partial
 from pathlib import Path
 
@@ -10,12 +9,13 @@ import numpy as np
 import torch
 
 import tropc
+from tools.benchmark.cspnn.speed import processor_seconds
 from tools.benchmark.tables import microseconds, print_table
-from tools.benchmark.timing import median_seconds, python_loop
+from tools.benchmark.timing import python_loop
 from tropc.nn import CSPNN, CSPNNClassifier
 from tropc.runtime import load
 
-_SIZE, _CLASSES, _ROUNDS = 28, 10, 15
+_SIZE, _CLASSES = 28, 10
 
 
 def accuracy(path: Path) -> None:
@@ -24,21 +24,20 @@ def accuracy(path: Path) -> None:
     images = data["x_test"].astype(np.float32)
 
     def row(semiring: str, subclasses: int) -> list[str]:
-        model, start = CSPNNClassifier(_SIZE, _CLASSES, subclasses, semiring=semiring), time.perf_counter()
+        model, start = CSPNNClassifier(_SIZE, _CLASSES, subclasses, semiring=semiring), time.process_time()
         model.fit(data["x_train"], data["y_train"])
-        fitting = time.perf_counter() - start
+        fitting = time.process_time() - start
         with tempfile.TemporaryDirectory() as folder:
             tropc.export(model, torch.from_numpy(images[:1]), f"{folder}/net.onnx", dynamic_batch=True)
             multiplies = tropc.compile(f"{folder}/net.onnx", output=f"{folder}/net").totals["multiply"]
             network = load(f"{folder}/net")
         right = np.mean(network(images).argmax(1) == data["y_test"])
-        (seconds,) = median_seconds({"": python_loop(partial(network, images[:1]))}, _ROUNDS).values()
+        (seconds,) = processor_seconds({"": python_loop(partial(network, images[:1]))}).values()
         name = f"{semiring}, {_CLASSES * subclasses:,} points"
         return [name, f"{right:.2%}", f"{fitting:.0f}", microseconds(seconds), f"{multiplies:,}"]
 
     header = ["", "Accuracy", "Seconds to fit", "Microseconds per image", "Multiplies"]
     print_table("MNIST", header, (row(s, n) for s in ("linear", "max") for n in (10, 100)))
-    seconds = timeit.repeat(
-        lambda: CSPNN(_SIZE, (100, 10), planes=True).attune(data["x_train"][:1000]), number=1, repeat=_ROUNDS
-    )
-    print(f"\nBuilding a layer and attuning it to 1,000 images takes {np.median(seconds):.3f} s")
+    attuning = python_loop(lambda: CSPNN(_SIZE, (100, 10), planes=True).attune(data["x_train"][:1000]))
+    (seconds,) = processor_seconds({"": attuning}).values()
+    print(f"\nBuilding a layer and attuning it to 1,000 images takes {seconds:.3f} s")

@@ -3,6 +3,7 @@
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,7 @@ from tools.benchmark.cspnn.reading import reading_loop
 from tools.benchmark.peers.calls import Call
 from tools.benchmark.peers.onnx_runtime import session_call
 from tools.benchmark.tables import microseconds, print_table
-from tools.benchmark.timing import median_seconds, python_loop
+from tools.benchmark.timing import Loop, median_seconds, python_loop
 from tropc.nn import CSPNN
 from tropc.runtime import load
 
@@ -29,6 +30,11 @@ DENSE, STAGED, INDUCTOR = "onnxruntime, dense", "onnxruntime, staged", "torch.co
 _IRREGULAR_COUNT = 24
 
 Peer = Callable[[CSPNN, np.ndarray, Path], Call]
+
+
+def processor_seconds(loops: Mapping[str, Loop]) -> dict[str, float]:
+    """Everything here runs on one thread, so this is the elapsed time less that of other programs."""
+    return median_seconds(loops, ROUNDS, time.process_time)
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ def measure(layer: CSPNN, peers: Mapping[str, Peer] = {}, batch: int = 1) -> Res
         np.testing.assert_allclose(call().reshape(want.shape), want, rtol=1e-4, atol=1e-4, err_msg=name)
     loops = {name: python_loop(call) for name, call in calls.items()}
     loops |= {C: from_c, READ: python_loop(partial(read, 1)), READ_C: read}
-    return Result(size, median_seconds(loops, ROUNDS))
+    return Result(size, processor_seconds(loops))
 
 
 def without_planes() -> None:
@@ -110,7 +116,7 @@ def with_planes() -> None:
         layer = CSPNN(in_size, out_size, planes=True)
         result = measure(layer, {DENSE: _dense_call}, batch)
         picking = _picking_call(layer, np.ones((batch, in_size, in_size), np.float32), 10)
-        picked = median_seconds({PYTHON: python_loop(picking)}, ROUNDS)[PYTHON]
+        picked = processor_seconds({PYTHON: python_loop(picking)})[PYTHON]
         name = f"{in_size}x{in_size} to {out_size}x{out_size}" + f", batch {batch}" * (batch > 1)
         times = (microseconds(result.seconds[each]) for each in (PYTHON, DENSE))
         return [name, *times, f"{result.ratio(PYTHON, DENSE):.2f}", microseconds(picked)]
