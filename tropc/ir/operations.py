@@ -194,6 +194,29 @@ class MatMul(Contraction):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class InnerProduct(Contraction):
+    """`x` and `w` broadcast to the output's shape, followed by the reduced axes. `x` has every axis.
+
+    So every result may have weights of its own, as in a stage of a CSPNN.
+    """
+
+    @property
+    def reduced_shape(self) -> Shape:
+        return self.x.shape[len(self.output.shape) :]
+
+    @property
+    def channels(self) -> int:
+        return math.prod(self.reduced_shape)
+
+    @property
+    def reduced_axes(self) -> Shape:
+        return tuple(range(len(self.w.shape) - len(self.reduced_shape), len(self.w.shape)))
+
+    def per_output(self, array: np.ndarray) -> np.ndarray:
+        return array.squeeze(self.reduced_axes)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Elementwise(Operation):
     """An expression over operands that broadcast as in NumPy."""
 

@@ -17,6 +17,7 @@ from tropc.ir.operations import (
     Convolution,
     Elementwise,
     Gather,
+    InnerProduct,
     MatMul,
     Operation,
     Pad,
@@ -108,6 +109,11 @@ def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarra
                 return evaluate(
                     op.epilogue, [_multiply(op, array(op.x), array(op.w)), *map(array, op.extras)]
                 )
+            case InnerProduct():
+                x = array(op.x)
+                terms = _terms(op.arithmetic, x.astype(op.arithmetic.total_type(x.dtype)), array(op.w))
+                reduced = _reduce_channels(op.arithmetic, terms.reshape(*op.output.shape, -1), -1)
+                return evaluate(op.epilogue, [reduced, *map(array, op.extras)])
             case Elementwise():
                 return np.broadcast_to(
                     evaluate(op.expression, list(map(array, op.operands))), op.output.shape

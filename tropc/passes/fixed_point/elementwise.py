@@ -88,15 +88,6 @@ def _multiply(values: list[Value], numbers: Numbers, builder: Builder) -> Fixed:
     return _fixed(product, a.format.exponent + b.format.exponent, min(ends), max(ends), a.error_times(b))
 
 
-def _where(op: Elementwise, values: list[Value], numbers: Numbers, builder: Builder) -> Fixed:
-    a, b = _aligned(values[1:], numbers, builder)
-    both = common_format([a.format, b.format])
-    error = max(a.error, b.error) + (numbers.span(op.output) if values[0] in numbers.uncertain else 0)
-    return _fixed(
-        builder.apply("where", values[0], a.value, b.value), a.format.exponent, both.low, both.high, error
-    )
-
-
 def _from_integer(op: Elementwise, x: Value, numbers: Numbers, builder: Builder) -> Fixed:
     low, high = (int(end) for end in np.rint(numbers.range(op.output, builder)))
     if max(-low, high) > WIDE_LIMIT:
@@ -122,8 +113,6 @@ def float_call(op: Elementwise, numbers: Numbers, builder: Builder) -> Fixed:
             return _extremum(function, values, numbers, builder)
         case "multiply":
             return _multiply(values, numbers, builder)
-        case "where":
-            return _where(op, values, numbers, builder)
         case "to_float32" if values[0].dtype != FLOAT32:
             return _from_integer(op, values[0], numbers, builder)
         case "to_float32":
@@ -133,7 +122,8 @@ def float_call(op: Elementwise, numbers: Numbers, builder: Builder) -> Fixed:
         case "absolute":
             x = numbers.read(values[0], builder)
             return _fixed(builder.apply(function, x.value), x.format.exponent, 0, x.format.largest, x.error)
-    refuse(op, f"it needs {function!r}. Use --precision fp32.")
+        case _:
+            refuse(op, f"it needs {function!r}. Use --precision fp32.")
 
 
 def comparison(op: Elementwise, numbers: Numbers, builder: Builder) -> Value:

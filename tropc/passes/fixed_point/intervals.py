@@ -43,6 +43,10 @@ def _absolute(x: Interval) -> Interval:
     return np.abs(np.clip(0, *x)), np.maximum(-x[0], x[1])
 
 
+def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
+    return _hull(*(np.where(chosen, a[end], b[end]) for chosen in condition for end in (0, 1)))
+
+
 def _increasing(name: str) -> Callable[..., Interval]:
     return lambda a, b: (FUNCTIONS[name].reference(a[0], b[0]), FUNCTIONS[name].reference(a[1], b[1]))
 
@@ -53,7 +57,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "multiply": lambda a, b: _hull(*(x * y for x in a for y in b)),
     "negative": lambda x: (-x[1], -x[0]),
     "absolute": _absolute,
-    "where": lambda _, a, b: _hull(*a, *b),
+    "where": _where,
     "to_float32": lambda x: x,
 }
 

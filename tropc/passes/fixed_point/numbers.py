@@ -11,9 +11,20 @@ import numpy as np
 
 from tropc.errors import TropcError
 from tropc.ir.builder import Builder
-from tropc.ir.expression import IDENTITY
+from tropc.ir.expression import IDENTITY, Call
 from tropc.ir.graph import Graph
-from tropc.ir.operations import FLOAT32, INT32, Concat, Gather, Move, Operation, Pad, Reduce, Value
+from tropc.ir.operations import (
+    FLOAT32,
+    INT32,
+    Concat,
+    Elementwise,
+    Gather,
+    Move,
+    Operation,
+    Pad,
+    Reduce,
+    Value,
+)
 from tropc.passes.fixed_point.formats import (
     FINEST,
     INPUT_LIMIT,
@@ -24,6 +35,7 @@ from tropc.passes.fixed_point.formats import (
     rescaling,
 )
 from tropc.passes.fixed_point.ranges import Range, Ranges
+from tropc.passes.split import arguments_of, is_curve
 
 _CONSTANT_LIMIT = 2**24
 # Beyond this, the float that rounds an input would overflow.
@@ -56,10 +68,14 @@ def refuse(op: Operation | Builder, reason: str) -> NoReturn:
 
 def selects(op: Operation) -> bool:
     """Whether every element of its result is one of its operands'."""
+    if isinstance(op, Elementwise):
+        return isinstance(op.expression, Call) and op.expression.function == "where" and not is_curve(op)
     return isinstance(op, Move | Concat) or (isinstance(op, Reduce) and op.reducer in ("min", "max"))
 
 
 def _selected(op: Operation) -> list[Value]:
+    if isinstance(op, Elementwise):
+        return arguments_of(op)[1:]
     if isinstance(op, Pad) and op.mode == "constant":
         return [op.x, Value.constant(op.output.name, np.array(op.value, FLOAT32))]
     return [op.x] if isinstance(op, Move) else list(op.inputs)
@@ -151,6 +167,10 @@ class Numbers:
     def _select(self, op: Operation, operands: list[Fixed], builder: Builder) -> Fixed:
         values, target = tuple(each.value for each in operands), operands[0].format
         error = max(each.error for each in operands)
+        if isinstance(op, Elementwise):
+            condition = arguments_of(op)[0]
+            error += self.span(op.output) if condition in self.uncertain else 0
+            return Fixed(builder.apply("where", condition, *values), target, error)
         fields: dict[str, object] = {"x": values[0]}
         if isinstance(op, Concat | Reduce):
             fields = {"parts" if isinstance(op, Concat) else "operands": values}
