@@ -17,6 +17,7 @@ else:
     from tropc.nn import functional
     from tropc.nn.cspnn import CSPNN, CSPNNClassifier
     from tropc.nn.layers import TropicalConv1d, TropicalConv2d, TropicalConv3d, TropicalLinear
+    from tropc.nn.powers import power_of_two_weights
 
 __all__ = [
     "CSPNN",
@@ -26,4 +27,5 @@ __all__ = [
     "TropicalConv3d",
     "TropicalLinear",
     "functional",
+    "power_of_two_weights",
 ]

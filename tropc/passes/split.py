@@ -92,7 +92,9 @@ class _Expressions:
     def _emit(self, node: Call) -> Value:
         builder, variable = self._builder, self._variable(node)
         curve = self._in_terms_of(node, variable)
-        if self._is_float(node) and any(map(_bends, calls(curve))):
+        # A table has no entry for one point alone.
+        singles_out = any(each.function == "equal" for each in calls(curve))
+        if self._is_float(node) and any(map(_bends, calls(curve))) and not singles_out:
             return builder.elementwise(curve, self.value(variable))
         arguments = [each.value if _is_untyped(each) else self.value(each) for each in node.arguments]
         if node.function == "divide" and self._is_float(node):

@@ -39,7 +39,7 @@ class _Allowance:
         return error.relative <= self.error_of_scores and disagreement <= self.disagreement
 
 
-_ALLOWANCES = {"int16": _Allowance(0.003, 0.001, 0.001), "int8": _Allowance(0.03, 0.01, 0.01)}
+_ALLOWANCES = {"int16": _Allowance(0.002, 0.001, 0.001), "int8": _Allowance(0.03, 0.01, 0.01)}
 _CHEAP_FORMS = {"int16": COARSE, "int8": Powers(2)}
 # With more relative error than this, a bundle is no longer the model.
 _USELESS = 0.1

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tropc.ir.expression import FUNCTIONS, Call, Expression, evaluate
 from tropc.ir.graph import Graph
-from tropc.ir.operations import Contraction, Elementwise, Gather, Operation, Reduce, Value
+from tropc.ir.operations import Contraction, Elementwise, Gather, Operation, Reduce, Shape, Value
 from tropc.ir.reference import run_operation
 from tropc.passes.split import arguments_of, is_curve
 
@@ -104,12 +105,20 @@ class _Analysis:
     def _reduce(self, op: Reduce) -> Interval:
         if op.reducer == "product":
             return np.array(np.nan), np.array(np.nan)
-        (low, high), terms = self._monotone(op), self._producers.get(op.operands[0])
-        if op.reducer == "sum" and isinstance(terms, Elementwise) and is_curve(terms):
-            largest, least = self._maximum_taken_off(terms.operands[0]), self[terms.output][0].min()
-            if largest and largest.axes == op.axes and least >= 0:  # so one of the terms is the curve at 0
-                low = np.maximum(low, evaluate(terms.expression, [np.float64(0)]))
+        (low, high), (terms,) = self._monotone(op), op.operands
+        if op.reducer == "sum" and self[terms][0].min() >= 0:
+            low = np.maximum(low, self._at_maximum(terms, op.axes) or 0)
         return low, high
+
+    def _at_maximum(self, value: Value, axes: Shape) -> Any:
+        """If the value is f(x - max(x)) along those axes, f(0), which is then among its elements."""
+        if largest := self._maximum_taken_off(value):
+            return np.float32(0) if largest.axes == axes else None
+        op = self._producers.get(value)
+        if not isinstance(op, Elementwise) or len(op.operands) > 1:
+            return None
+        inner = self._at_maximum(op.operands[0], axes)
+        return None if inner is None else evaluate(op.expression, [inner])
 
     def _product(self, op: Contraction) -> Interval:
         def product(x: np.ndarray, w: np.ndarray) -> np.ndarray:
