@@ -1,5 +1,7 @@
 """Train a network with no multiplication on handwritten digits, compile it, and run it here and on ARM.
 
+Then do the same with a network that has ordinary layers too, whose multiplies the compiler takes out.
+
 The images are scikit-learn's copy of the UCI optical digits (E. Alpaydin and C. Kaynak).
 """
 
@@ -35,14 +37,29 @@ def split_digits() -> list[np.ndarray]:
     return train_test_split(images, digits.target, test_size=0.25, random_state=0, stratify=digits.target)
 
 
-def train(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
+def tropical_network() -> nn.Module:
     torch.manual_seed(0)
-    model = nn.Sequential(
+    return nn.Sequential(
         TropicalConv2d(1, 16, 3, padding=1, window="min", channel="sum"),
         TropicalConv2d(16, 32, 3, stride=2, padding=1, window="max", channel="sum"),
         TropicalConv2d(32, 10, 4, window="min", channel="sum"),
         nn.Flatten(),
     )
+
+
+def mixed_network() -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(
+        TropicalConv2d(1, 24, 3, padding=1, window="min", channel="sum"),
+        nn.BatchNorm2d(24),
+        nn.ReLU(),
+        nn.AvgPool2d(3, stride=2, padding=1),
+        nn.Flatten(),
+        nn.Linear(24 * 4 * 4, 10),
+    )
+
+
+def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.04)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
     for _ in track(range(EPOCHS), "Training", transient=True):
@@ -51,7 +68,7 @@ def train(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
         schedule.step()
-    return model
+    return model.eval()
 
 
 def onnxruntime_classifier(path: Path) -> Classifier:
@@ -67,6 +84,22 @@ def microseconds(classify: Classifier, images: np.ndarray) -> str:
     return f"{min(timer.repeat(3, calls)) / calls / len(images) * 1e6:,.1f} µs"
 
 
+def compile_without_multiplies(
+    model: nn.Module, digits: list[np.ndarray], folder: Path, console: Console
+) -> None:
+    samples, images, _, labels = digits
+    path, bundle = folder / "mixed.onnx", folder / "mul-free"
+    tropc.export(model, (torch.from_numpy(images[:1]),), path, dynamic_batch=True)
+    manifest = tropc.compile(path, output=bundle, precision="int8", calibrate=samples[:256], mul_free=True)
+    output.show(manifest.as_json() | {"bundle": bundle}, output.compiled, json=False)
+    for name, scores in (
+        ("PyTorch", model(torch.from_numpy(images)).detach().numpy()),
+        ("tropc", load(bundle)(images)),
+    ):
+        console.print(f"{name} reads {np.sum(scores.argmax(1) == labels)} of {len(labels)} held-out digits")
+    console.print(f"The whole model has {audit_bundle(bundle)['multiplies']} multiply instructions")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("build/demo"), help="for the results")
@@ -75,9 +108,10 @@ def main() -> None:
     console = Console(highlight=False)
     torch.set_num_threads(1)
 
-    train_images, images, train_labels, labels = split_digits()
+    train_images, images, train_labels, labels = digits = split_digits()
+    training = torch.from_numpy(train_images), torch.from_numpy(train_labels)
     console.rule(f"Train on {len(train_labels):,} digits, and export")
-    model = train(torch.from_numpy(train_images), torch.from_numpy(train_labels))
+    model = train(tropical_network(), *training)
     path = folder / "digits.onnx"
     tropc.export(model, (torch.from_numpy(images[:1]),), path, dynamic_batch=True)
     console.print(f"Wrote {path}", markup=False)
@@ -111,6 +145,9 @@ def main() -> None:
         report = audit_bundle(folder / target)
         read = sum(kernel["instructions"] for kernel in report["kernels"])
         console.print(f"{target}: {report['multiplies']} multiplies or divides in {read:,} instructions")
+
+    console.rule("Add a batch norm, an average and a dense layer: --precision int8 --mul-free")
+    compile_without_multiplies(train(mixed_network(), *training), digits, folder, console)
 
 
 if __name__ == "__main__":

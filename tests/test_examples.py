@@ -21,6 +21,9 @@ def test_the_demo_trains_compiles_and_agrees_everywhere(tmp_path):
     assert max(accuracies) - min(accuracies) < 0.3
     assert min(accuracies) > 93
     assert printed.count(": 0 multiplies") == 2
+    in_pytorch, compiled = map(int, re.findall(r"reads (\d+) of 450", printed))
+    assert compiled >= max(420, in_pytorch - 4)
+    assert printed.endswith("The whole model has 0 multiply instructions\n")
 
 
 def test_the_committed_model_reads_digits(tmp_path):

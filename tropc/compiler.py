@@ -119,9 +119,8 @@ def compile(
 ) -> Manifest:
     """Compile an ONNX file into the folder `output`, by default one named after the bundle.
 
-    `shape` fixes symbolic input sizes, as {"x": (1, 3, 32, 32)} or "x=1,3,32,32". An integer `precision` needs
-    `calibrate`, which is a file of samples, an array or arrays by input name; or `input_range`, as (0, 1) or
-    "0:1".
+    `shape` fixes symbolic input sizes, as {"x": (1, 3, 32, 32)} or "x=1,3,32,32". An integer `precision`
+    needs `calibrate` (a file of samples, an array, or arrays by name) or `input_range`, as (0, 1) or "0:1".
     """
     if not isinstance(model, str | PathLike):
         raise TropcError(

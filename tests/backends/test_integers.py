@@ -1,4 +1,4 @@
-"""Integer and shift-add code on every instruction set: the same bits as the IR's reference, within the bound."""
+"""Integer and shift-add code on every instruction set: the bits of the IR's reference, within the bound."""
 
 import numpy as np
 import pytest
@@ -35,8 +35,7 @@ def finite_case(random):
                 keeps = np.isfinite(array) | ((array == mask) & (name not in case.fed))
                 case.operands[name] = np.where(keeps, array, 0.5).astype(np.float32)
         if np.isfinite(case.attributes.get("pad_value", 0)) and np.isfinite(case.expected({})).all():
-            if case.operands.get("s") is None or not {"w", "s"} & set(case.fed):
-                return case
+            return case
 
 
 def inputs_for(graph, random):

@@ -40,20 +40,24 @@ def test_bad_options_are_refused(build, options, message):
         ("MatMul (x, holed)", {"mul_free": True}, "not all finite"),
         ("Reciprocal (x)", {"precision": "int16", "input_range": "-1:1"}, "Give --calibrate"),
         ("Floor (x)", {"precision": "int16", "input_range": "-1:1"}, "'floor'"),
-        ('ai.tropc.TropicalMatMul <reduce="max"> (x, holed)', {"precision": "int16", "input_range": "0:1"}, "infinite"),
+        (
+            'ai.tropc.TropicalMatMul <reduce="max"> (x, holed)',
+            {"precision": "int16", "input_range": "0:1"},
+            "infinite",
+        ),
     ],
 )
 def test_the_node_that_is_in_the_way_is_named(build, node, options, message):
     holed = normal(4, 4)
     holed[:, 1] = -np.inf
     model = parse(f"g (float[4,4] x) => (float[?,?] y) {{ [culprit] y = {node} }}", holed=holed)
-    with pytest.raises(tropc.TropcError, match=f"'culprit'.*{message}|{message}.*'culprit'"):
+    with pytest.raises(tropc.TropcError, match=rf"'culprit'.*{message}|{message}.*'culprit'"):
         build(model, **options)
 
 
 def test_ranges_too_wide_to_be_of_use_are_refused(build):
     nodes = " ".join(f"v{n + 1} = MatMul (v{n}, w)" for n in range(12))
     model = parse(f"g (float[1,64] v0) => (float[1,64] v12) {{ {nodes} }}", w=normal(64, 64) / 8)
-    with pytest.raises(tropc.TropcError, match="would be off by .* Give --calibrate"):
+    with pytest.raises(tropc.TropcError, match=r"would be off by .* Give --calibrate"):
         build(model, precision="int16", input_range="-1:1")
     build(model, precision="int16", calibrate=normal(16, 64))

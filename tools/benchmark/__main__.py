@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tools.benchmark import arm_model, whole_models
+from tools.benchmark import arm_model, integers, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.cspnn import cspnn_section
 from tools.benchmark.limit import add_max_probe
@@ -164,6 +164,7 @@ SECTIONS = {
     "builds": builds_section,
     "irregular": irregular_section,
     "cspnn": cspnn_section,
+    "integers": lambda options: integers.print_tables(options.seed, ROUNDS),
     "arm": arm_section,
     "compile": compile_section,
     "models": models_section,

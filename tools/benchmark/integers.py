@@ -1,8 +1,10 @@
 """Integer and shift-add layers, beside ordinary fp32 layers of the same shape in onnxruntime."""
 
 import platform
+import statistics
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +18,16 @@ import tropc
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import ordinary
+from tools.benchmark.tables import microseconds, print_table
 from tools.benchmark.timing import Loop, median_seconds, python_loop
-from tools.benchmark.workloads import MM, STANDARD, Dense, TropicalConv, Workload
+from tools.benchmark.workloads import MM, STANDARD, Dense, TropicalConv, Workload, irregular
 from tropc.backends import build
 from tropc.ir.program import Kernel, Nest, Program
 from tropc.passes.pack_constants import Constants, pack_constants
 from tropc.runtime import host
 from tropc.runtime.manifest import Manifest, read_manifest
 
+_IRREGULAR_LAYERS = 18
 PRECISIONS = {"int16": 16, "int8": 8}
 # Only the shapes count: these run as Conv, MatMul and Gemm.
 ORDINARY_LAYERS = (
@@ -43,8 +47,12 @@ class Timing:
     seconds: float
     ordinary_seconds: float
     manifest: Manifest
-    share: float | None = None
-    kernel_share: float | None = None
+    share: float = 0
+    kernel_share: float = 0
+
+    @property
+    def speedup(self) -> float:
+        return self.ordinary_seconds / self.seconds
 
     @property
     def setting(self) -> str:
@@ -91,7 +99,7 @@ def tropical_timings(workload: Workload, rounds: int) -> Iterator[Timing]:
         )
         probe, probe_pairs[precision] = add_max_probe(isa, bits)
         loops[f"{precision} limit"] = python_loop(probe)
-    seconds = median_seconds(loops, rounds)
+    seconds = median_seconds(loops, rounds, time.process_time)
     for precision, manifest in manifests.items():
         least = workload.pairs * seconds[f"{precision} limit"] / probe_pairs[precision]
         shares = (least / seconds[name] for name in (precision, f"{precision} kernel"))
@@ -109,5 +117,41 @@ def ordinary_timings(workload: Workload, rounds: int) -> Iterator[Timing]:
             options = _calibration(workload, precision)
             manifests[name] = tropc.compile(path, output=bundle, mul_free=mul_free, **options)
             loops[name] = python_loop(python_call(workload, bundle))
-    seconds = median_seconds(loops, rounds)
+    seconds = median_seconds(loops, rounds, time.process_time)
     return (Timing(seconds[name], seconds["ordinary"], manifest) for name, manifest in manifests.items())
+
+
+def print_tables(seed: int, rounds: int) -> None:
+    def tropical_cells(timing: Timing) -> list[str]:
+        shares = (f"{share:.0%}" for share in (timing.share, timing.kernel_share))
+        return [timing.setting, microseconds(timing.seconds), f"{timing.speedup:.2f}", *shares]
+
+    header = ["", "Computed in", "Microseconds", "Times ordinary", "Share of the limit", "Kernel's share"]
+    rows = ([w.name, *tropical_cells(timing)] for w in STANDARD for timing in tropical_timings(w, rounds))
+    print_table("Tropical layers at int16 and int8", header, rows)
+
+    def summary(precision: str, timings: Sequence[Timing]) -> list[str]:
+        speedups, shares = [timing.speedup for timing in timings], [timing.share for timing in timings]
+        kept = sum(timing.setting == precision for timing in timings)
+        return [
+            precision,
+            str(kept),
+            f"{statistics.median(speedups):.2f}",
+            f"{min(speedups):.2f}",
+            f"{statistics.median(shares):.0%}",
+        ]
+
+    measured = zip(
+        *(tropical_timings(w, rounds // 3) for w in irregular(seed, _IRREGULAR_LAYERS)), strict=True
+    )
+    header = ["", "Layers in it", "Median times ordinary", "Least", "Median share of the limit"]
+    print_table(
+        f"{_IRREGULAR_LAYERS} irregular layers, seed {seed}", header, map(summary, PRECISIONS, measured)
+    )
+
+    rows = (
+        [w.name, *(f"{1 / timing.speedup:.2f} ({timing.setting})" for timing in ordinary_timings(w, rounds))]
+        for w in ORDINARY_LAYERS
+    )
+    header = ["", "int16", *(f"{precision} --mul-free" for precision in PRECISIONS)]
+    print_table("Ordinary layers, as a multiple of onnxruntime's fp32 time", header, rows)

@@ -20,6 +20,8 @@ from tropc.ir.expression import Operand, call
 from tropc.ir.graph import Graph
 from tropc.ir.reference import run_graph
 from tropc.passes.fuse import fuse
+from tropc.pipeline import load_approximated
+from tropc.precision.options import Numerics
 
 _DEPLOYED = Path(__file__).parents[3] / "shared/models/deployed"
 _LAYERS_PER_MODEL, _MOST_VALUES_PER_LAYER = 6, 12_000
@@ -97,6 +99,18 @@ def _normal(*shape: int, count: int = 3) -> list[np.ndarray]:
 def _random_graph(seed: int) -> Recipe:
     model, x = _tests("random_graphs").random_graph(np.random.default_rng(seed))
     return _judged_by_onnxruntime(model, [x])
+
+
+def _approximated(model: Callable[[], onnx.ModelProto], precision: str, *, mul_free: bool = False) -> Recipe:
+    """Integers must match NumPy's to the bit. Float sums may be in another order."""
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(with_symbolic_batch(model()), path := Path(folder, "net.onnx"))
+        graph, _ = load_approximated(path, None, Numerics.of(precision, None, (-4, 4), mul_free))
+    tolerances = (1e-5, 1e-3) if precision == "fp32" else ()
+    samples = _normal(*graph.inputs[0].value.shape)
+    return Recipe(
+        graph, [Trial([x], [Expected(y, *tolerances) for y in run_graph(graph, [x])]) for x in samples]
+    )
 
 
 def _tropical_network(images: tuple[str, ...]) -> Recipe:
@@ -239,6 +253,14 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "power": partial(_operations, "test_power"),
     "elementary": _elementary_functions,
     "gather": _gather,
+    "int16": partial(_approximated, lambda: _tests("models").paper_network(), "int16"),
+    "int8": partial(_approximated, lambda: _tests("models").tropical_network(), "int8"),
+    **{
+        f"mul-free-{precision}": partial(
+            _approximated, lambda: _tests("models").paper_network(), precision, mul_free=True
+        )
+        for precision in ("fp32", "int16")
+    },
 }
 if _DEPLOYED.exists():
     RECIPES["mnist"] = partial(_deployed, "mnist-8", 1, 1, 28, 28)

@@ -77,8 +77,9 @@ def _statements(
                 yield call(step)
                 if step.refuses_nan:
                     yield f"if ({step.reports_to} & TROPC_NAN) return TROPC_NAN_INPUT;"
-                if step.checks_indices:
-                    yield f"if (*{addresses[next(iter(step.buffers))]}) return TROPC_INDEX_OUT_OF_RANGE;"
+                if step.reports_status:
+                    status = f"*{addresses[next(iter(step.buffers))]}"
+                    yield f"if ({status}) return (tropc_status){status};"
 
 
 def render_sources(

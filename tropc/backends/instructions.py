@@ -54,7 +54,8 @@ _ARM_HARMLESS = r"""
     [us](max|min)[vp]? cm(eq|ge|gt|hi|hs|le|lt|tst) bsl bit bif zip[12] uzp[12] trn[12] ext rev64 tbl xtn2?
     [us]?shll2? shl [us]shr abs add[pv] faddp f(max|min)[pv] fac(ge|gt) eon bics ror rev(16|32)? s[lr]i
     shrn2? [us]xtl2? tbx [us]?bfm fcvt(z[su]|[ln]2?)? [us]cvtf frint[mnpz] f(max|min)nm [us](add|sub)[lw]2?
-    [us]add[l][pv] [us]q(add|sub|xtu?n2?) [us]abd [us]r?sra [us]r?shl [us]rshr rshrn2? r?(add|sub)hn2? [us]r?hadd sqr?shru?n2? [us]adalp
+    [us]add[l][pv] [us]q(add|sub|xtu?n2?) [us]abd [us]r?sra [us]r?shl [us]rshr rshrn2?
+    r?(add|sub)hn2? [us]r?hadd sqr?shru?n2? [us]adalp
 """
 
 ARCHITECTURES = {

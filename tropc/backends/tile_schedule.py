@@ -143,11 +143,11 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
     target, *extras = ((view, outside.declare(view, pointers)) for view in (region.target, *region.extras))
     operands = [(view, outside.declare(view, pointers)) for view in region.reduced_views]
 
-    types = [region.total_type, *(view.buffer.dtype for view in region.extras)]
+    types = [view.buffer.dtype for view in (region.x, *region.extras)]
 
     def one_tile(indices: list[Expr]) -> Stmt:
         block = Block()
-        result = block.local(rows * vectors * lanes, region.total_type.name)
+        result = block.local(rows * vectors * lanes, region.x.buffer.dtype.name)
         starts = [tir.address(memory, tir.position(indices, view.strides)) for view, memory in operands]
         block.add(
             _prefetching(_reduction(block, tile, starts, result, unit), region, operands[1][1], indices)

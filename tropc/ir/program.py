@@ -148,10 +148,6 @@ class Nest:
         return self.w.buffer.dtype != FLOAT32
 
     @property
-    def total_type(self) -> np.dtype:
-        return self.x.buffer.dtype
-
-    @property
     def has_two_stages(self) -> bool:
         """Whether each channel's window must be finished before it joins the other channels."""
         has_channels = bool(self.channels) or self.arithmetic.packed is not None
@@ -207,7 +203,7 @@ class Kernel:
 
     parts: tuple[Part, ...]
     reports_to: str | None = None
-    checks_indices: bool = False  # if so, it writes one int32, and anything but 0 ends the run with an error
+    reports_status: bool = False  # if so, it writes one int32, and anything but 0 ends the run as its status
     refuses_nan: bool = False  # if so, a NaN among the values that it reports ends the run with an error
 
     @property

@@ -1,4 +1,4 @@
-"""Train ordinary layers with weights that are sums of signed powers of two, which `--mul-free` keeps exact."""
+"""Train ordinary layers with weights that are sums of powers of two, which `--mul-free` keeps exact."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

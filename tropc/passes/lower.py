@@ -125,7 +125,7 @@ def _checked_offsets(indices: View, extent: int, stride: int, emitter: Emitter) 
     outside = call("where", is_outside, Literal(int(Status.INDEX_OUT_OF_RANGE), "int32"), 0)
     flag = View.allocate((), Storage.ARENA, dtype=_INT32).broadcast(indices.shape)
     emitter.kernels.append(
-        Kernel((_in_fewest_loops(Reduction("max", 0, flag, outside, (indices,))),), checks_indices=True)
+        Kernel((_in_fewest_loops(Reduction("max", 0, flag, outside, (indices,))),), reports_status=True)
     )
 
     index = call("to_int32", IDENTITY)

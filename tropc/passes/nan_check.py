@@ -40,7 +40,7 @@ def _with_scan(layers: list[Layer], buffer: Buffer, machine: VectorUnit | Gpu) -
         status = call("where", call("equal", IDENTITY, IDENTITY), 0, Literal(int(Status.NAN_INPUT), "int32"))
         rows = whole.split(0, math.gcd(buffer.size, 4096))
         flag = View.allocate((), Storage.ARENA, dtype=INT32).broadcast(rows.shape)
-        check = Kernel((Reduction("max", 1, flag, status, (rows,)),), checks_indices=True)
+        check = Kernel((Reduction("max", 1, flag, status, (rows,)),), reports_status=True)
     else:
         for number, layer in enumerate(layers):
             for place, step in enumerate(layer.steps):

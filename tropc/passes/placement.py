@@ -43,9 +43,9 @@ def allocate_activation(
     *,
     tiled_rows: bool = False,
 ) -> View:
-    """A buffer for `shape`. Rows that tiles read side by side get a cache line of slack where they would alias.
+    """A buffer for `shape`. Rows get a cache line of slack where they would alias.
 
-    Those are channels-last rows, and with `tiled_rows` any.
+    That is for rows that a tile reads side by side: channels-last ones, and with `tiled_rows` any.
     """
     pitched = list(shape)
     if order and (tiled_rows or order[-1] != len(shape) - 1) and shape[order[-1]] * 4 % _ALIASING_PITCH == 0:

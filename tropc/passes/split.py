@@ -1,7 +1,7 @@
 """Take operations apart, so that the passes that change arithmetic have few cases. `fuse` joins them again.
 
-Afterwards nothing has an epilogue, and a reduction has no expression. An elementwise operation is one call, or
-a *curve*: a function of one float that needs a table. Floats are not divided, except in a curve. A convolution
+Afterwards nothing has an epilogue, and a reduction has no expression. An elementwise operation is one call,
+or a *curve*: a function of one float that needs a table. Only curves divide floats. A convolution
 has no factors and pads with 0 or not at all, and a matrix product has its constant on the right.
 """
 
@@ -48,16 +48,18 @@ def is_curve(op: Elementwise) -> bool:
 def arguments_of(op: Elementwise) -> list[Value]:
     """Those of its one call, with literals as constants."""
     assert isinstance(op.expression, Call)
-    arguments = op.expression.arguments
-    types = [
-        op.operands[a.index].dtype if isinstance(a, Operand) else getattr(a, "dtype", 0) for a in arguments
+    leaves = [
+        op.operands[each.index] if isinstance(each, Operand) else each for each in op.expression.arguments
     ]
-    sibling = next(dtype for dtype in reversed(types) if dtype is not None)
+    sibling = next(
+        leaf.dtype for leaf in reversed(leaves) if not isinstance(leaf, Call) and leaf.dtype is not None
+    )
     return [
-        Value.constant(op.output.name, np.asarray(argument.value, dtype or sibling))
-        if isinstance(argument, Literal)
-        else op.operands[getattr(argument, "index", 0)]
-        for argument, dtype in zip(arguments, types, strict=True)
+        Value.constant(op.output.name, np.asarray(leaf.value, leaf.dtype or sibling))
+        if isinstance(leaf, Literal)
+        else leaf
+        for leaf in leaves
+        if not isinstance(leaf, Call)
     ]
 
 
@@ -96,7 +98,10 @@ class _Expressions:
         singles_out = any(each.function == "equal" for each in calls(curve))
         if self._is_float(node) and any(map(_bends, calls(curve))) and not singles_out:
             return builder.elementwise(curve, self.value(variable))
-        arguments = [each.value if _is_untyped(each) else self.value(each) for each in node.arguments]
+        arguments = [
+            each.value if isinstance(each, Literal) and not each.dtype else self.value(each)
+            for each in node.arguments
+        ]
         if node.function == "divide" and self._is_float(node):
             dividend, divisor = (
                 each if isinstance(each, Value) else builder.array(each) for each in arguments
@@ -112,10 +117,6 @@ class _Expressions:
             assert isinstance(smooth, Call)
             self._values[node] = self._emit(smooth)
         return self._values[node]
-
-
-def _is_untyped(node: Expression) -> bool:
-    return isinstance(node, Literal) and node.dtype is None
 
 
 def _evaluated(builder: Builder, expression: Expression, operands: tuple[Value, ...]) -> Value:

@@ -3,9 +3,9 @@
 Before:  y = Contraction(x: int8[C], w: int8[C])
 After:   y = Contraction(x: int32[C/4], w: int32[C/4]), with four channels packed into each word
 
-So a CPU's layouts and tiles are those of float32, and x is broadcast by a load alone. Word j holds channels j,
-j + C/4 and so on, which makes packing a few shifts in any layout. Where C does not divide, the last part steps
-back; for a sum, the channels that it repeats are zeroed. A GPU pairs up int16 by itself, as it loads them.
+So a CPU's layouts and tiles are those of float32, and a load alone broadcasts x. Word j holds channels j,
+j + C/4 and so on, which makes packing a few shifts in any layout. Where 4 does not divide C, the last part
+steps back; for a sum, the channels that it repeats are zeroed. A GPU pairs up int16 as it loads them.
 
 For shifts and adds, each weight becomes its code. The result is for `lower` alone: `reference` cannot run it.
 """
@@ -43,13 +43,9 @@ class _Encoder:
 
     def _source(self, value: Value) -> tuple[Expression, Value]:
         """What this layer converts from a model's input is converted while it is encoded."""
-        producer = self._producers.get(value)
-        if isinstance(producer, Elementwise) and (producer.name, producer.kind) == (
-            self.op.name,
-            self.op.kind,
-        ):
-            if [operand.shape for operand in producer.operands] == [value.shape]:
-                return producer.expression, producer.operands[0]
+        match self._producers.get(value):
+            case Elementwise(name=self.op.name, operands=(source,)) as op if source.shape == value.shape:
+                return op.expression, source
         return IDENTITY, value
 
     def _cast(self, value: Value, dtype: np.dtype, shift: int = 0) -> Value:

@@ -26,7 +26,7 @@ from tropc.samples import VERIFIED_SAMPLES, Sample, given_samples, samples_withi
 
 @dataclass(frozen=True)
 class _Allowance:
-    """What cheap settings may cost: RMS error over an output's span, and for a classifier, changed answers."""
+    """What cheap settings may cost: RMS error over an output's span, and a classifier's changed answers."""
 
     error: float
     error_of_scores: float
@@ -69,9 +69,9 @@ def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -
     ranges = [within_type(port.value.dtype) for port in graph.inputs]
     if None in ranges and numerics.precision != "fp32":
         raise TropcError(
-            f"--precision {numerics.precision} must know how large the inputs are. Give --calibrate SAMPLES, a "
-            ".npy or .npz file of typical inputs, for the best accuracy; or --input-range LO:HI, such as 0:1, "
-            "for a guaranteed error bound."
+            f"--precision {numerics.precision} must know how large the inputs are. Give --calibrate SAMPLES, "
+            "a .npy or .npz file of typical inputs, for the best accuracy; or --input-range LO:HI, such as "
+            "0:1, for a guaranteed error bound."
         )
     return ranges
 
@@ -133,6 +133,8 @@ def _require_useful(graph: Graph, numerics: Numerics, errors: Sequence[Error]) -
 def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]]:
     """The graph with its arithmetic changed, not yet fused, and the manifest's `accuracy`."""
     graph, tensors = split_operations(graph), list(map(describe_port, graph.inputs))
+    if empty := [tensor.name for tensor in tensors if 0 in tensor.shape]:
+        raise TropcError(f"input {empty[0]!r} is empty, so it has no range. Use plain --precision fp32.")
     given = [] if numerics.samples is None else list(given_samples(numerics.samples, tensors))
     input_ranges = _input_ranges(graph, numerics, given)
     random = list(islice(samples_within(tensors, input_ranges), _affordable(graph, _RANDOM)))

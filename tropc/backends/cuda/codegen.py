@@ -46,10 +46,10 @@ def grid_of(plans: Sequence[Plan]) -> Grid:
 
 
 def kernel_function(
-    symbol: str, plans: Sequence[Plan], *, batched: bool, checks_indices: bool = False
+    symbol: str, plans: Sequence[Plan], *, batched: bool, reports_status: bool = False
 ) -> Any:
     code, batch = Code(), tirx.Var("batch", "int32")
-    buffers = buffers_of([plan.tile.fold for plan in plans]) + [STATUS_WORD] * checks_indices
+    buffers = buffers_of([plan.tile.fold for plan in plans]) + [STATUS_WORD] * reports_status
     pointers = [tirx.Var("buffer", tir.pointer_type(tir.stored_type(buffer.dtype))) for buffer in buffers]
     memory = dict(zip(buffers, map(code.memory_at, pointers), strict=True))
     block, number = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
@@ -88,25 +88,25 @@ class _Kernels:
         self._known: dict[str, list[Launch]] = {}
         self.sources: list[str] = []
 
-    def _write(self, variant: Variant, checks_indices: bool) -> Launch:
+    def _write(self, variant: Variant, reports_status: bool) -> Launch:
         symbol, plans = f"{self._name}_kernel{len(self.sources)}", variant.plans
-        function = kernel_function(symbol, plans, batched=self._batch.varies, checks_indices=checks_indices)
+        function = kernel_function(symbol, plans, batched=self._batch.varies, reports_status=reports_status)
         self.sources.append(source_of(function))
         multiplies, schedule = plans[0].tile.fold.multiplies, type(plans[0]).__name__.lower()
         return Launch(
             symbol, None, grid_of(plans), plans[0].threads, (), variant.batches, multiplies, schedule
         )
 
-    def launches(self, folds: tuple[Fold, ...], layer: int | None, checks_indices: bool) -> list[Launch]:
+    def launches(self, folds: tuple[Fold, ...], layer: int | None, reports_status: bool) -> list[Launch]:
         buffers = buffers_of(folds)
         views = (view for fold in folds for view in fold.views if view.buffer in buffers)
         roles = [(buffers.index(view.buffer), view.buffer in self._batch.per_sample) for view in views]
         shapes = [fold.with_views(list(map(_without_storage, fold.views))) for fold in folds]
-        signature = repr((shapes, roles, checks_indices))  # text, since NaN is unequal to itself
+        signature = repr((shapes, roles, reports_status))  # text, since NaN is unequal to itself
         if signature not in self._known:
             planned = variants(folds, self._batch, self._gpu)
-            self._known[signature] = [self._write(variant, checks_indices) for variant in planned]
-        arguments = (*buffers, *[STATUS_WORD] * checks_indices)
+            self._known[signature] = [self._write(variant, reports_status) for variant in planned]
+        arguments = (*buffers, *[STATUS_WORD] * reports_status)
         return [replace(launch, layer=layer, buffers=arguments) for launch in self._known[signature]]
 
 
@@ -121,6 +121,6 @@ def generate(
         for layer, lowered in zip([*layers, None], program.all_layers, strict=True)
         for kernel in kernels_of(lowered.steps)
         for folds in launched_together(kernel)
-        for launch in kernels.launches(folds, layer, kernel.checks_indices)
+        for launch in kernels.launches(folds, layer, kernel.reports_status)
     )
     return Module("".join(kernels.sources), launches, batch.most)

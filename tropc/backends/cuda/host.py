@@ -105,7 +105,7 @@ def write_host(
             "MOST_SAMPLES": module.most_samples,
             "ARENA_BYTES_PER_SAMPLE": arena.size if arena.offsets else 0,
             "WEIGHT_BYTES": len(constants.block),
-            "CHECKS_INDICES": int(any(STATUS_WORD in launch.buffers for launch in launches)),
+            "REPORTS_STATUS": int(any(STATUS_WORD in launch.buffers for launch in launches)),
             "POINTER_ALIGNMENT": POINTER_ALIGNMENT,
             "KEPT_GRAPHS": KEPT_GRAPHS,
         },

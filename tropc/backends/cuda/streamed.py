@@ -98,8 +98,8 @@ def _add_up_shares(thread: Thread, plan: Streamed, totals: Totals, number: Expr,
 def _write_totals(thread: Thread, totals: Totals, start: Index, status: TirBuffer | None) -> None:
     code = thread.code
     if status is not None:
-        with code.loop(thread.tile.results, unrolled=True) as slot:
-            with code.when((found := tir.load(totals.registers, slot)) > 0):
+        for found in (tir.load(totals.registers, slot) for slot in range(thread.tile.results)):
+            with code.when(found > 0):
                 code.add(tir.store(status, 0, found))
         return
     _store_tile(thread, start, lambda index: tir.load(totals.registers, offset_of(index, totals.slots)))

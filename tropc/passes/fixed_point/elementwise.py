@@ -8,7 +8,7 @@ from tropc.ir.builder import Builder
 from tropc.ir.expression import Call, Operand, call
 from tropc.ir.operations import FLOAT32, INT16, INT32, Elementwise, Reduce, Value
 from tropc.passes.fixed_point.formats import WIDE_LIMIT, Format
-from tropc.passes.fixed_point.numbers import Fixed, Numbers, common_format, constant_format, refuse, rescaled
+from tropc.passes.fixed_point.numbers import Fixed, Numbers, common_format, constant_format, refusal, rescaled
 from tropc.passes.split import arguments_of
 
 _COMPARISONS = ("less", "less_equal", "equal")
@@ -91,7 +91,7 @@ def _multiply(values: list[Value], numbers: Numbers, builder: Builder) -> Fixed:
 def _from_integer(op: Elementwise, x: Value, numbers: Numbers, builder: Builder) -> Fixed:
     low, high = (int(end) for end in np.rint(numbers.range(op.output, builder)))
     if max(-low, high) > WIDE_LIMIT:
-        refuse(
+        raise refusal(
             op, f"{x.name!r} can be {low:g} to {high:g}. Give --calibrate samples, or use --precision fp32."
         )
     error = numbers.span(x) if x in numbers.uncertain else 0
@@ -122,8 +122,7 @@ def float_call(op: Elementwise, numbers: Numbers, builder: Builder) -> Fixed:
         case "absolute":
             x = numbers.read(values[0], builder)
             return _fixed(builder.apply(function, x.value), x.format.exponent, 0, x.format.largest, x.error)
-        case _:
-            refuse(op, f"it needs {function!r}. Use --precision fp32.")
+    raise refusal(op, f"it needs {function!r}. Use --precision fp32.")
 
 
 def comparison(op: Elementwise, numbers: Numbers, builder: Builder) -> Value:
@@ -131,7 +130,7 @@ def comparison(op: Elementwise, numbers: Numbers, builder: Builder) -> Value:
     assert isinstance(op.expression, Call)
     function, values = op.expression.function, arguments_of(op)
     if function not in _COMPARISONS:
-        refuse(op, f"it converts floats to {op.output.dtype}. Use --precision fp32.")
+        raise refusal(op, f"it converts floats to {op.output.dtype}. Use --precision fp32.")
     a, b = _aligned(values, numbers, builder)
     if a.error or b.error:
         numbers.uncertain.add(op.output)
@@ -140,7 +139,7 @@ def comparison(op: Elementwise, numbers: Numbers, builder: Builder) -> Value:
 
 def total(op: Reduce, numbers: Numbers, builder: Builder) -> Fixed:
     if op.reducer != "sum":
-        refuse(op, f"it takes a {op.reducer}. Use --precision fp32.")
+        raise refusal(op, f"it takes a {op.reducer}. Use --precision fp32.")
     terms = op.operands[0].size // op.output.size
     (x,) = _aligned([op.operands[0]], numbers, builder, room=terms)
     summed = builder.like(op, INT32, operands=(x.value,))

@@ -1,4 +1,4 @@
-"""Ordinary layers in integers. Input and weights share the bits that the worst possible sum leaves in an int32.
+"""Ordinary layers in integers. Input and weights share the bits that the largest sum leaves in an int32.
 
 Each output's weights have a scale of their own, and a shift brings the sums to a common one.
 """

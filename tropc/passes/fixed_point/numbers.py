@@ -5,7 +5,6 @@ maximum that lies between the operation and the reader. There it fuses into the 
 """
 
 from dataclasses import dataclass
-from typing import NoReturn
 
 import numpy as np
 
@@ -62,8 +61,8 @@ def rescaled(source: Fixed, target: Format, builder: Builder) -> Fixed:
     return Fixed(value, target, source.error + rounds * target.step / 2)
 
 
-def refuse(op: Operation | Builder, reason: str) -> NoReturn:
-    raise TropcError(f"node {op.name!r} ({op.kind}) cannot be computed in integers: {reason}")
+def refusal(op: Operation | Builder, reason: str) -> TropcError:
+    return TropcError(f"node {op.name!r} ({op.kind}) cannot be computed in integers: {reason}")
 
 
 def selects(op: Operation) -> bool:
@@ -113,7 +112,7 @@ class Numbers:
             remedy = (
                 "Use" if self.ranges.seen or value.data is not None else "Give --calibrate samples, or use"
             )
-            refuse(reader, f"{value.name!r} can be {low:g} to {high:g}. {remedy} --precision fp32.")
+            raise refusal(reader, f"{value.name!r} can be {low:g} to {high:g}. {remedy} --precision fp32.")
         return low, high
 
     def span(self, value: Value) -> float:
@@ -134,7 +133,7 @@ class Numbers:
     def narrow_format(
         self, value: Value, reader: Builder, dtype: np.dtype, limit: int | None = None
     ) -> Format:
-        """One for its range, with integers up to `limit`. A small `limit` may leave the type's top bits idle."""
+        """One for its range, with integers up to `limit`, or else the type's."""
         low, high = self.range(value, reader, dtype)
         fitting = finest_exponent(max(-low, high), limit or int(np.iinfo(dtype).max))
         return Format.covering(low, high, min(fitting, self.own_format(value).exponent), dtype)

@@ -34,7 +34,7 @@ _FLOAT_ROUNDING = 2.0**-24
 
 @dataclass(frozen=True)
 class Setting:
-    """For one contraction: the type of its input, and the form for ordinary weights if it must not multiply."""
+    """For one contraction: its input's type, and the form for ordinary weights if it must not multiply."""
 
     dtype: np.dtype
     form: Powers | None = None

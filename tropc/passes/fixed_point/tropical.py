@@ -17,7 +17,7 @@ from tropc.ir.operations import INT32, Contraction, Convolution, Value
 from tropc.ir.reference import counted_taps
 from tropc.passes.fixed_point.elementwise import plus_constant
 from tropc.passes.fixed_point.formats import WIDE_LIMIT, Format, finest_exponent
-from tropc.passes.fixed_point.numbers import Fixed, Numbers, refuse
+from tropc.passes.fixed_point.numbers import Fixed, Numbers, refusal
 
 
 def _sign(op: Contraction) -> int:
@@ -69,7 +69,9 @@ def _with_constant_weights(
     weights, limit = _sign(op) * real.astype(float), _limit(op, dtype)
     real_floor, real_ceiling = _floor_and_ceiling(op, weights)
     if not np.isfinite([real_floor, real_ceiling]).all() or np.isnan(weights).any():
-        refuse(op, "its weights or its padding make some results infinite or NaN. Use --precision fp32.")
+        raise refusal(
+            op, "its weights or its padding make some results infinite or NaN. Use --precision fp32."
+        )
     x_range = numbers.range(op.x, builder, dtype)
     for exponent in count(finest_exponent(max(map(abs, x_range)), limit), -1):
         x_format = Format.covering(*x_range, exponent, dtype)
@@ -97,7 +99,7 @@ def _with_constant_weights(
 
 def _with_run_time_weights(op: Contraction, numbers: Numbers, builder: Builder, dtype: np.dtype) -> Fixed:
     if isinstance(op, Convolution) and not counted_taps(op).any(0).all():
-        refuse(op, "some of its windows hold nothing but padding. Use --precision fp32.")
+        raise refusal(op, "some of its windows hold nothing but padding. Use --precision fp32.")
     ranges, limit = [numbers.range(value, builder, dtype) for value in (op.x, op.w)], _limit(op, dtype)
     for exponent in count(finest_exponent(float(np.abs(ranges).max()), limit), -1):
         x_format, w_format = (Format.covering(*each, exponent, dtype) for each in ranges)

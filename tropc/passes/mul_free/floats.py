@@ -72,7 +72,7 @@ def product(builder: Builder, a: Value, b: Value) -> Value:
 
 @np.errstate(all="ignore")
 def _lines(expression: Expression) -> np.ndarray:
-    """[cell, sign, 2]: the curve at the cell's start, and its rise across the cell. The last is infinity's."""
+    """[cell, sign, 2]: the curve at the cell's start, and its rise across it. The last is infinity's."""
     sizes = (np.arange((exponent_field(_NOT_FINITE) >> _CELL_BITS) + 1, dtype=INT32) << _CELL_BITS).view(
         FLOAT32
     )

@@ -42,6 +42,8 @@ def _replacement(builder: Builder, op: Operation) -> Value:
             reason = "its weights are not all finite"
         case Elementwise() if is_curve(op):
             return floats.curve(builder, op.expression, op.operands[0])
+        case Elementwise(expression=Call("divide")):
+            reason = "it divides integers"
         case Elementwise(expression=Call("multiply") as product):
             if op.output.dtype == FLOAT32:
                 return floats.product(builder, *arguments_of(op))

@@ -74,7 +74,7 @@ static bool load_model(state *s, int capability) {
     if (!CALL(cuModuleGetFunction, &s->functions[i], s->module, kernel_names[i])) return false;
   return CALL(cuStreamCreate, &s->own_stream, CU_STREAM_NON_BLOCKING) &&
          CALL(cuEventCreate, &s->last_work, CU_EVENT_DISABLE_TIMING) &&
-         allocate(s, &s->status_word, CHECKS_INDICES * sizeof(int)) && allocate(s, &s->weights, WEIGHT_BYTES) &&
+         allocate(s, &s->status_word, REPORTS_STATUS * sizeof(int)) && allocate(s, &s->weights, WEIGHT_BYTES) &&
          (!WEIGHT_BYTES || CALL(cuMemcpyHtoDAsync_v2, s->weights, WEIGHT_VALUES, WEIGHT_BYTES, s->own_stream)) &&
          CALL(cuStreamSynchronize, s->own_stream);
 }

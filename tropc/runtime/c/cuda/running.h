@@ -26,7 +26,7 @@ static bool is_staged(const request *r, int index, size_t first_sample) {
 }
 
 static bool uses_workspace(const state *s, const request *r) {
-  bool used = ARENA_BYTES_PER_SAMPLE > 0 || CHECKS_INDICES || r->batch > s->workspace.samples;
+  bool used = ARENA_BYTES_PER_SAMPLE > 0 || REPORTS_STATUS || r->batch > s->workspace.samples;
   for (int i = 0; i < PORT_COUNT; i++) used |= is_staged(r, i, 0);
   return used;
 }
@@ -70,15 +70,15 @@ static bool wait_for_workspace(state *s, CUstream stream) {
          CALL(cuStreamWaitEvent, stream, s->last_work, 0);
 }
 
-static void run_in_turn(state *s, const request *r, int *bad_index) {
+static void run_in_turn(state *s, const request *r, int *reported) {
   bool shares = uses_workspace(s, r);
   if (shares && !wait_for_workspace(s, r->stream)) return;
-  if ((!CHECKS_INDICES || CALL(cuMemsetD32Async, s->status_word, 0, 1, r->stream)) && run_passes(s, r, false) &&
-      CHECKS_INDICES)
-    CALL(cuMemcpyDtoHAsync_v2, bad_index, s->status_word, sizeof *bad_index, r->stream);
+  if ((!REPORTS_STATUS || CALL(cuMemsetD32Async, s->status_word, 0, 1, r->stream)) && run_passes(s, r, false) &&
+      REPORTS_STATUS)
+    CALL(cuMemcpyDtoHAsync_v2, reported, s->status_word, sizeof *reported, r->stream);
 
   /* Also after a failure, when some of the work may have been queued. */
-  if (r->on_host || CHECKS_INDICES) {
+  if (r->on_host || REPORTS_STATUS) {
     CALL(cuStreamSynchronize, r->stream);
     s->busy = false;
   } else if (shares) {
@@ -90,13 +90,13 @@ static void run_in_turn(state *s, const request *r, int *bad_index) {
 static tropc_status run(state *s, const request *r) {
   bool pushed;
   unsigned capturing = 0;
-  int bad_index = 0;
+  int reported = 0;
   forget_error(s);
   if (enter(s, &pushed) && (r->on_host || CALL(cuStreamIsCapturing, r->stream, &capturing))) {
     s->workspace.captured |= capturing != 0;
     if (capturing) run_passes(s, r, true);
-    else run_in_turn(s, r, &bad_index);
+    else run_in_turn(s, r, &reported);
   }
   tropc_status status = leave(s, pushed);
-  return status == TROPC_OK ? (tropc_status)bad_index : status;
+  return status == TROPC_OK ? (tropc_status)reported : status;
 }
