@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from os import PathLike
 from typing import Any
 
@@ -13,7 +13,7 @@ from tropc.frontend.fingerprint import fingerprint
 from tropc.frontend.loading import read_model
 from tropc.frontend.oracle import Oracle
 from tropc.runtime import Network, load
-from tropc.runtime.manifest import DamagedFileError, Manifest, read_intact_file, read_manifest
+from tropc.runtime.manifest import DamagedFileError, Manifest, Tensor, read_intact_file, read_manifest
 from tropc.runtime.network import IndexOutOfRangeError
 from tropc.samples import (
     VERIFIED_SAMPLES,
@@ -29,6 +29,8 @@ RELATIVE_TOLERANCE = 1e-6
 # Under --precision or --mul-free, a value may be off by this share of the largest, or by a multiple of the
 # error that the compile measured; but never by more than a guaranteed bound.
 APPROXIMATE_TOLERANCE, _MEASURED_MULTIPLE = {"fp32": 0.005, "int16": 0.005, "int8": 0.05}, 3
+# Such an error can change a ranking, so this share of integer results, or else one, may be anything.
+_CHANGED_RANKINGS = 0.05
 # How much rounding the model itself makes of a value is found by disturbing inputs and weights by this share.
 JITTER = 3e-7
 # A float may be off by a multiple of what it moved. Stronger trials follow before one is called wrong.
@@ -39,7 +41,8 @@ _ASSUMED_NOISE = 2e-6
 # integers that come from floats may be off by one.
 _RARE = 1e-4
 
-Arrays, Feeds = list[np.ndarray], dict[str, np.ndarray]
+Arrays = list[np.ndarray]
+Feeds = dict[str, np.ndarray]
 Expected = Callable[[Feeds], Arrays]
 
 
@@ -50,6 +53,7 @@ class OutputComparison:
     name: str
     values: int = 0
     wrong: int = 0
+    allowed: int = 0  # how many may be wrong
     error: float = 0.0
     tolerance: float = 0.0
 
@@ -63,7 +67,7 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return self.samples > 0 and not self.problems and not any(output.wrong for output in self.outputs)
+        return self.samples > 0 and not self.problems and all(o.wrong <= o.allowed for o in self.outputs)
 
 
 def _jittered(array: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
@@ -146,14 +150,16 @@ def _approximation_tolerances(manifest: Manifest, wants: Arrays, *, is_random: b
     """What --precision and --mul-free may change, given what the compile reported."""
     assert manifest.accuracy
 
-    def tolerance(reported: dict[str, Any], want: np.ndarray) -> np.ndarray:
+    def tolerance(tensor: Tensor, reported: dict[str, Any], want: np.ndarray) -> np.ndarray:
+        if tensor.dtype != "float32":
+            return np.zeros(want.shape)
         largest = _magnitudes(want).max(initial=0)
         measured = reported["random_error" if is_random else "error"]
         allowed = max(_MEASURED_MULTIPLE * measured, APPROXIMATE_TOLERANCE[manifest.precision] * largest)
         bound = np.inf if reported["error_bound"] is None else reported["error_bound"]
         return np.full(want.shape, min(allowed, bound + _ASSUMED_NOISE * largest))
 
-    return list(map(tolerance, manifest.accuracy["outputs"], wants))
+    return list(map(tolerance, manifest.outputs, manifest.accuracy["outputs"], wants))
 
 
 def _clamped(sample: Sample, manifest: Manifest) -> Sample:
@@ -235,14 +241,19 @@ def verify(
         raise TropcError(
             "the bundle has {} inputs and {} outputs, but the model has {} and {}".format(*counts)
         )
+    is_ranking = [bool(manifest.accuracy) and tensor.dtype != "float32" for tensor in manifest.outputs]
     for sample in _samples(manifest, oracle, inputs):
         try:
             _check_sample(network, oracle, sample, inputs is None, result)
         except IndexOutOfRangeError:
             if inputs is not None:
                 raise
-        if result.problems or any(output.wrong for output in result.outputs):
+        if result.problems or any(
+            o.wrong and not skip for o, skip in zip(result.outputs, is_ranking, strict=True)
+        ):
             break
+    for output in compress(result.outputs, is_ranking):
+        output.allowed = max(1, int(_CHANGED_RANKINGS * output.values))
     # A tap that seldom wins can change without any sample showing it.
     compiled, given = manifest.source_weights, fingerprint(proto)
     if compiled["layout"] == given["layout"] and compiled["values"] != given["values"]:

@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -86,10 +85,11 @@ def tropical_timings(workload: Workload, rounds: int) -> Iterator[Timing]:
     manifests, probe_pairs = {}, {}
     for precision, bits in PRECISIONS.items():
         with tempfile.TemporaryDirectory() as folder:
-            compile_into = partial(compile_workload, workload, **_calibration(workload, precision))
-            bundle = compile_into(Path(folder, "whole"))
+            options = _calibration(workload, precision)
+            bundle = compile_workload(workload, Path(folder, "whole"), **options)
             with mock.patch.object(build, "pack_constants", _tiles_alone):
-                loops[f"{precision} kernel"] = CLoop(workload, compile_into(Path(folder, "tiles")))
+                tiles = compile_workload(workload, Path(folder, "tiles"), **options)
+            loops[f"{precision} kernel"] = CLoop(workload.inputs(), workload.shapes[-1], tiles)
             loops[precision], manifests[precision] = (
                 python_loop(python_call(workload, bundle)),
                 read_manifest(bundle),

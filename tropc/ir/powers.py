@@ -45,7 +45,7 @@ class Powers:
 
     def excess(self, codes: np.ndarray) -> np.ndarray:
         """What `integer_product` adds to the true product, whatever x is: it negates by flipping bits."""
-        return sum(self._polarity(term) * (codes << self._signer(term) >> 31) for term in range(self.terms))
+        return np.sum([self._polarity(t) * (codes << self._signer(t) >> 31) for t in range(self.terms)], 0)
 
     def integer_product(self, x: Expression, code: Expression) -> Expression:
         """`x` has been shifted left by the reach."""

@@ -63,7 +63,8 @@ def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -
         return [(float(stack.min()), float(stack.max())) for stack in stacks]
 
     def within_type(dtype: np.dtype) -> Range | None:
-        low, high = np.clip(numerics.input_range or limits_of(dtype), *map(float, limits_of(dtype)))
+        least, most = map(float, limits_of(dtype))
+        low, high = np.clip(numerics.input_range or (least, most), least, most)
         return (float(low), float(high)) if np.isfinite(low) else None
 
     ranges = [within_type(port.value.dtype) for port in graph.inputs]

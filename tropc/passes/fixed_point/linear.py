@@ -18,10 +18,15 @@ from tropc.passes.fixed_point.numbers import Fixed, Numbers
 _MOST_REACH = 13
 
 
-def _worst_sums(weights: np.ndarray, low: float, high: float, axes: tuple[int, ...]) -> np.ndarray:
-    """For each output, the largest magnitude of a sum, or of any part of it. The range includes 0."""
-    gains, losses = (np.maximum(sign * weights, 0).sum(axes, keepdims=True) for sign in (1, -1))
-    return np.maximum(gains * high - losses * low, losses * high - gains * low)
+class _Sums:
+    """What each output's weights can make of inputs in a range that includes 0."""
+
+    def __init__(self, weights: np.ndarray, axes: tuple[int, ...]) -> None:
+        self.gains, self.losses = (np.maximum(sign * weights, 0).sum(axes, keepdims=True) for sign in (1, -1))
+
+    def largest(self, low: float, high: float) -> np.ndarray:
+        """The magnitude of a sum, or of any part of it."""
+        return np.maximum(self.gains * high - self.losses * low, self.losses * high - self.gains * low)
 
 
 def _emit(op: Contraction, builder: Builder, x: Value, w: Value, powers: Powers | None = None) -> Value:
@@ -49,14 +54,13 @@ def linear(
     form = form and (exact_form(real, axes) or form)
     units = unit_exponents(real if form else real * (most + 1) / most, axes)
     reach, x_limit = _MOST_REACH if form else most.bit_length(), most
+    real_sums = _Sums(real, axes)
     while True:
         x_format = numbers.narrow_format(op.x, builder, dtype, x_limit)
-        scaled = np.ldexp(real, units + reach)
-        reached = _worst_sums(scaled, x_format.low, x_format.high, axes).max()
-        if reached <= WIDE_LIMIT:
-            form = form and replace(form, reach=reach)
+        if np.ldexp(real_sums.largest(x_format.low, x_format.high), units + reach).max() <= WIDE_LIMIT:
+            form, scaled = form and replace(form, reach=reach), np.ldexp(real, units + reach)
             weights = form.nearest(scaled) if form else np.rint(scaled)
-            if (reached := _worst_sums(weights, x_format.low, x_format.high, axes).max()) <= WIDE_LIMIT:
+            if (reached := _Sums(weights, axes).largest(x_format.low, x_format.high).max()) <= WIDE_LIMIT:
                 break
         if x_format.largest >> reach:
             x_limit = x_format.largest // 2 + 1
@@ -67,7 +71,7 @@ def linear(
 
     rounded, (low, high) = np.ldexp(weights.astype(float), -units - reach), x_format.range
     errors = np.abs(rounded).sum(axes, keepdims=True) * x.error
-    errors += _worst_sums(rounded - real, low - x.error, high + x.error, axes)
+    errors += _Sums(rounded - real, axes).largest(low - x.error, high + x.error)
     result = Format(INT32, x_format.exponent + reach + int(units.min()), -int(reached), int(reached))
     if (shifts := np.minimum(units - units.min(), 31)).any():
         total = builder.apply("shift_right", total, builder.array(op.per_output(shifts), INT32))

@@ -56,7 +56,7 @@ def _octave_table(high: float, finest: int) -> _Table:
 
 def tabulated(op: Elementwise, numbers: Numbers, builder: Builder) -> Fixed:
     (operand,), ends = op.operands, numbers.range(op.output, builder, INT16)
-    result = Format.covering(*ends, finest_exponent(max(map(abs, ends)), np.iinfo(INT16).max), INT16)
+    result = Format.covering(*ends, finest_exponent(max(map(abs, ends)), np.iinfo(np.int16).max), INT16)
     (low, high), finest = numbers.range(operand, builder), numbers.own_format(operand).exponent
 
     def curve(points: np.ndarray) -> np.ndarray:
