@@ -34,7 +34,8 @@ def finite_case(random):
             if array is not None:
                 keeps = np.isfinite(array) | ((array == mask) & (name not in case.fed))
                 case.operands[name] = np.where(keeps, array, 0.5).astype(np.float32)
-        if np.isfinite(case.attributes.get("pad_value", 0)) and np.isfinite(case.expected({})).all():
+        pad_value = case.attributes.get("pad_value", 0)
+        if (np.isfinite(pad_value) or pad_value == mask) and np.isfinite(case.expected({})).all():
             return case
 
 

@@ -6,6 +6,7 @@ Most run in the IR's reference, which `backends/test_integers.py` ties to every 
 import numpy as np
 import pytest
 import torch
+from onnx import helper
 
 import tropc
 from tests import models
@@ -68,6 +69,15 @@ def test_padding_and_masks_never_win_whatever_the_weights(save, window, channel,
     bound = accuracy["outputs"][0]["error_bound"]
     assert worst_error(path, graph, inputs) <= bound + 1e-5
     assert bound < (0.25 if precision == "int8" else 0.002) * (8 if channel == "sum" else 1)
+
+
+@pytest.mark.parametrize("value", [-np.inf, -1e4, -1.5, 2.0])
+def test_a_pad_value_costs_precision_only_if_it_can_win(save, value):
+    model = one_node(conv("max", "sum"), w=normal(4, 8, 3, 3))
+    model.graph.node[0].attribute.append(helper.make_attribute("pad_value", value))
+    graph, accuracy = approximated(path := save(model), "int16", input_range=(-1, 1))
+    inputs = [np.full((1, 8, 12, 12), end, np.float32) for end in (-1, 0.3)]
+    assert worst_error(path, graph, inputs) <= accuracy["outputs"][0]["error_bound"] < 0.01
 
 
 @pytest.mark.parametrize("mul_free", [False, True])
@@ -219,6 +229,19 @@ def test_verify_allows_the_rounding_and_no_more(save, tmp_path, options):
     other = models.paper_network()
     other.graph.node[1].attribute[0].s = b"min"
     assert tropc.verify(bundle, save(other)).outputs[0].wrong
+
+
+def test_verify_allows_few_changed_rankings(save, tmp_path):
+    def ranking(function):
+        return save(parse(f"g (float[200,9] x) => (int64[200,1] y) {{ y = {function} <axis=1> (x) }}"))
+
+    tropc.compile(ranking("ArgMax"), output=tmp_path / "net", precision="int16", input_range="0:1")
+    close = np.random.default_rng(0).random((200, 9), np.float32)
+    close[:3, :2] = 1 - 1e-7, 1
+    np.save(tmp_path / "close.npy", close)
+    result = tropc.verify(tmp_path / "net", ranking("ArgMax"), inputs=tmp_path / "close.npy")
+    assert (result.passed, result.outputs[0].wrong) == (True, 3)
+    assert not tropc.verify(tmp_path / "net", ranking("ArgMin")).passed
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("fp32", 0.001), ("int16", 0.001), ("int8", 0.01)])

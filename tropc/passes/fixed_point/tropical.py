@@ -13,7 +13,7 @@ from itertools import count
 import numpy as np
 
 from tropc.ir.builder import Builder
-from tropc.ir.operations import INT32, Contraction, Convolution, Value
+from tropc.ir.operations import INT32, Contraction, Convolution, Pad, Value
 from tropc.ir.reference import counted_taps
 from tropc.passes.fixed_point.elementwise import plus_constant
 from tropc.passes.fixed_point.formats import WIDE_LIMIT, Format, finest_exponent
@@ -113,8 +113,25 @@ def _with_run_time_weights(op: Contraction, numbers: Numbers, builder: Builder, 
     return Fixed(total, Format(INT32, exponent, low, high), _summed(op) * (x.error + w.error))
 
 
+def _without_losing_padding(op: Contraction, numbers: Numbers) -> Contraction:
+    """Padding that never wins is skipped, or its value, often 10^4 or infinite, would set the scale."""
+    pad = numbers.producers.get(op.x)
+    if not isinstance(op, Convolution) or not isinstance(pad, Pad) or pad.mode != "constant":
+        return op
+    if any(map(any, (*pad.pads[:2], *op.pads))):
+        return op
+    skipping, highest = replace(op, x=pad.x, pads=pad.pads[2:], pad_value=None), _sign(op) * pad.value
+    if op.w.data is not None and highest > -np.inf:
+        weights = _sign(op) * op.w.data.astype(float)
+        highest += (weights - _floor_and_ceiling(skipping, weights)[0]).max()
+    elif highest > -np.inf:
+        return op
+    return skipping if highest <= min(_sign(op) * end for end in numbers.ranges.of(pad.x, INT32)) else op
+
+
+@np.errstate(invalid="ignore")
 def tropical(op: Contraction, numbers: Numbers, builder: Builder, dtype: np.dtype) -> Fixed:
+    op = _without_losing_padding(op, numbers)
     if op.w.data is None:
         return _with_run_time_weights(op, numbers, builder, dtype)
-    with np.errstate(invalid="ignore"):
-        return _with_constant_weights(op, numbers, builder, dtype, op.w.data)
+    return _with_constant_weights(op, numbers, builder, dtype, op.w.data)
