@@ -108,3 +108,11 @@ def test_tables_and_products_need_no_multiply(save, load, options, random, tmp_p
         x.flat[-1] = np.nan
         with pytest.raises(tropc.TropcError, match="holds NaN"):
             network(x)
+
+
+@pytest.mark.parametrize("options", ["native", "cuda"], indirect=True)
+def test_weights_may_start_like_a_byte_order_mark(build, load, options):
+    """As an int16 of -2 does."""
+    w = np.frombuffer(b"\xfe\xff\x80\x3f" * 5, np.float32)
+    network = load(build(models.parse("g (float[5] x) => (float[5] y) { y = Add (x, w) }", w=w), **options))
+    np.testing.assert_array_equal(network(np.zeros(5, np.float32)), w)
