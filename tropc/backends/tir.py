@@ -74,13 +74,11 @@ def address(buffer: TirBuffer, index: Expr) -> Expr:
     return tirx.address_of(load(buffer, index))
 
 
-def prefetch(buffer: TirBuffer, index: Expr) -> Stmt:
-    """Into the second-level cache. The address need not be valid."""
-    for_reading, second_level, data = 0, 2, 1
+def prefetch(buffer: TirBuffer, index: Expr, cache_level: int = 2) -> Stmt:
+    """The address need not be valid."""
+    for_reading, locality, data = 0, 4 - cache_level, 1
     return tirx.Evaluate(
-        tirx.call_llvm_intrin(
-            "void", "llvm.prefetch", address(buffer, index), for_reading, second_level, data
-        )
+        tirx.call_llvm_intrin("void", "llvm.prefetch", address(buffer, index), for_reading, locality, data)
     )
 
 
