@@ -19,12 +19,12 @@ from tropc.ir.expression import Operand, call, result_type
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_FUNCTION, identity_of
 from tropc.ir.program import Reduction
-from tropc.ir.view import Buffer, Storage, View
+from tropc.ir.view import Buffer, View
 from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two
 from tropc.passes.tiling import CHAINS
 
 _UNROLLED_TERMS = 9
-_PREFETCH_DISTANCE = 1024  # in elements
+_PREFETCH_DISTANCE = 2048  # in elements
 
 
 def _vector_axis(reduction: Reduction, unit: VectorUnit) -> int:
@@ -53,13 +53,6 @@ class _Emitter:
         self.dtype = result_type(reduction.expression, [view.buffer.dtype for view in reduction.sources])
         self.outside = Block()
         self.memory = {view: self.outside.declare(view, pointers) for view in reduction.views}
-        # Among the loads and stores of a stage's activations, the hardware loses track of its weights.
-        is_packed = reduction.vector_axis == reduction.kept_axes - 1
-        self.packed_streams = [
-            view
-            for view in reduction.sources
-            if is_packed and view.buffer.storage is Storage.CONSTANT and view.size == view.distinct().size
-        ]
 
     def identity(self, width: int) -> Expr:
         value = identity_of(self.reduction.reducer, self.dtype)
@@ -76,10 +69,10 @@ class _Emitter:
         return load_row(memory, tir.position(indices, view.strides), stride, width)
 
     def term(self, block: Block, indices: list[Expr], width: int) -> Expr:
-        if width * 2 >= self.unit.lanes:
-            for view in self.packed_streams:
-                ahead = tir.position(indices, view.strides) + _PREFETCH_DISTANCE
-                block.add(tir.prefetch(self.memory[view], ahead, cache_level=1))
+        if self.reduction.prefetched is not None and width * 2 >= self.unit.lanes:
+            view = self.reduction.sources[self.reduction.prefetched]
+            ahead = tir.position(indices, view.strides) + _PREFETCH_DISTANCE
+            block.add(tir.prefetch(self.memory[view], ahead, cache_level=1))
         loaded = [
             (block.bind(vector), dtype)
             for vector, dtype in self._loads(self.reduction.sources, indices, width)

@@ -82,6 +82,7 @@ class Reduction:
     extras: tuple[View, ...] = ()
     vector_axis: int | None = None
     abreast: int = 0
+    prefetched: int | None = None  # the number of a source that is read in order, and worth fetching early
 
     @property
     def views(self) -> tuple[View, ...]:

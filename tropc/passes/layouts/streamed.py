@@ -25,6 +25,7 @@ SCHEDULE = "streamed"
 _MOST_TILE_AXES = 3
 _MOST_STREAMS = 4  # rows that are read side by side; measured, more are slower from memory
 _LONG_ROW = 8  # in vectors
+_CACHED_ELEMENTS = 1 << 18
 
 
 def inner_product_nest(op: InnerProduct, placement: Placement, target: View) -> Nest:
@@ -132,6 +133,15 @@ def _packed(view: View, nest: Nest, abreast: int, along_reduced: bool, attempt: 
     return rows.broadcast(view.shape)
 
 
+def _prefetched(nest: Nest, along_reduced: bool) -> int | None:
+    """Measured to pay for a stage's weights, which compete with its activations, and for a large input."""
+    if not along_reduced:
+        return 1 if _is_constant(nest.w) and nest.w.size == nest.w.distinct().size else None
+    larger = _by_size(nest)[1]
+    is_uncached = not _is_constant(larger) and larger.distinct().size > _CACHED_ELEMENTS
+    return (nest.x, nest.w).index(larger) if is_uncached and larger.strides[-1] == 1 else None
+
+
 def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
     along_reduced = axis >= nest.parallel_axes
     nest = _moved(nest, axis, nest.x.rank - 1 if along_reduced else nest.vector_axis)
@@ -155,6 +165,7 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
             region.extras,
             vector_axis=region.x.rank - 1 if along_reduced else region.vector_axis,
             abreast=len(tile),
+            prefetched=_prefetched(stream.nest, along_reduced),
         )
         for region in stream.regions(tile)
     ]
