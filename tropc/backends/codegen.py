@@ -50,6 +50,15 @@ def _function(symbol: str, kernel: Kernel, unit: VectorUnit) -> Any:
 def write_object(
     kernels: Mapping[str, Kernel], triple: str, instruction_set: InstructionSet, path: Path
 ) -> None:
+    functions = {
+        symbol: _function(symbol, kernel, instruction_set.unit) for symbol, kernel in kernels.items()
+    }
+    write_functions(functions, triple, instruction_set, path)
+
+
+def write_functions(
+    functions: Mapping[str, Any], triple: str, instruction_set: InstructionSet, path: Path
+) -> None:
     target = tvm.target.Target(
         {
             "kind": "llvm",
@@ -59,9 +68,7 @@ def write_object(
             "opt-level": 2,
         }
     )
-    module = tvm.IRModule(
-        {symbol: _function(symbol, k, instruction_set.unit) for symbol, k in kernels.items()}
-    )
+    module = tvm.IRModule(functions)
     with target:
         module = _TO_VECTORS(tirx.transform.BindTarget(target)(module))
         tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path), "o")

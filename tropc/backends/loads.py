@@ -37,12 +37,17 @@ def load_row(memory: TirBuffer, start: Expr, stride: int, width: int) -> Expr:
 def load_transposed(
     block: Block, memory: TirBuffer, start: Expr, stride: int, rows: int, width: int
 ) -> list[Expr]:
-    """Each round moves even lanes to the first half and odd ones to the second; log2(rows) do it all."""
     columns = [tir.load(memory, start + column * stride, rows) for column in range(width)]
     joined = width // rows
     vectors = [
         block.bind(tir.shuffle(columns[i : i + joined], range(width))) for i in range(0, width, joined)
     ]
+    return transpose(block, vectors)
+
+
+def transpose(block: Block, vectors: list[Expr]) -> list[Expr]:
+    """Each round moves even lanes to the first half and odd ones to the second; log2(rows) do it all."""
+    rows, width = len(vectors), tir.lanes_of(vectors[0])
     for _ in range(rows.bit_length() - 1):
         vectors = [
             block.bind(tir.shuffle(vectors[i : i + 2], range(parity, 2 * width, 2)))

@@ -1,6 +1,7 @@
-"""The max-plus contraction behind every layer, and its gradient, one bounded tile at a time.
+"""A max-plus contraction and its gradient in PyTorch's own operations, one bounded tile at a time.
 
-    result[g,o,p] = CHANNEL over c of MAX over t of (source[g, c, origins[p] + offsets[t]] + weight[g,o,c,t])
+    window[g,o,c,p] = MAX over t of (source[g, c, origins[p] + offsets[t]] + weight[g,o,c,t])
+    result[g,o,p]   = CHANNEL over c of scale[g,o,c] * window[g,o,c,p]
 
 The gradient computes each tile's sums again, so nothing but the operands is kept for it.
 """
@@ -47,43 +48,67 @@ class Contraction:
     channel: str
     masks: bool = False  # Whether a weight of -inf skips its tap.
     ignored: Tensor | None = None  # [positions]: true where to skip. The source holds -inf there.
+    scale: Tensor | None = None  # [groups, outputs, channels]
 
     def evaluate(self) -> Tensor:
         """The result, as [groups, outputs, points]."""
         result = self.source.new_empty(*self.weight.shape[:2], len(self.origins))
         for tile in self._tiles():
-            reduced = _CHANNEL_REDUCTIONS[self.channel](_window_maxima(tile.sums), 2)
+            reduced = _CHANNEL_REDUCTIONS[self.channel](self._scaled_windows(tile), 2)
             result[tile.groups, tile.outputs, tile.points] = reduced
         return result
 
-    def gradients(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of the source and of the weight, given that of the result."""
+    def gradients(self, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the source, the weight and the scale, given that of the result."""
         # A half-precision total stops growing after a few hundred terms.
         upstream = upstream.to(torch.promote_types(upstream.dtype, torch.float32))
-        to_source, to_weight = upstream.new_zeros(self.source.shape), upstream.new_zeros(self.weight.shape)
+        shapes = (self.source.shape, self.weight.shape, self.weight.shape[:3])
+        to_source, to_weight, to_scale = (upstream.new_zeros(shape) for shape in shapes)
         for tile in self._tiles():
             groups, outputs, channels, taps, points = tile.sums.shape
-            shares = upstream[tile.groups, tile.outputs, None, tile.points]
-            if self.channel == "sum":
-                winners, shares = self._route(tile, shares)
-                totals = to_weight[tile.groups, tile.outputs]
-            else:
+            channel = self._winning_channel(tile)
+            best, winners, counted = self._winning_taps(tile, channel)
+            shares = upstream[tile.groups, tile.outputs, None, tile.points].expand_as(winners)
+            if counted is not None:
+                best, shares = best.where(counted, 0), shares.where(counted, 0)
+            if self.scale is not None:
+                factors = self.scale[tile.groups, tile.outputs, :, None]
+                if channel is None:
+                    to_scale[tile.groups, tile.outputs] += (shares * best).sum(3)
+                else:
+                    factors = factors.expand(-1, -1, -1, points).gather(2, channel)
+                    to_scale[tile.groups, tile.outputs].scatter_add_(
+                        2, channel[:, :, 0], (shares * best)[:, :, 0]
+                    )
+                shares = shares * factors
+
+            totals = to_weight[tile.groups, tile.outputs]
+            if channel is not None:
                 # One channel wins too, so all the channels' taps form a single contest.
-                maxima = _window_maxima(tile.sums)
-                _, channel = _first_maximum(maxima if self.channel == "max" else -maxima)
-                winners, shares = self._route(tile, shares, channel[:, :, None])
-                winners += channel[:, :, None] * taps
-                totals = to_weight[tile.groups, tile.outputs].view(groups, outputs, 1, channels * taps)
+                winners = winners + channel * taps
+                totals = totals.view(groups, outputs, 1, channels * taps)
             totals.scatter_add_(3, winners, shares)
 
             to_patches = shares.new_zeros(groups, *totals.shape[2:], points)
             to_patches.scatter_add_(2, winners.transpose(1, 2), shares.transpose(1, 2))
             positions = tile.positions.flatten().expand(groups, channels, -1)
             to_source[tile.groups].scatter_add_(2, positions, to_patches.view(positions.shape))
-        return to_source.to(self.source.dtype), to_weight.to(self.weight.dtype)
+        dtype = self.source.dtype
+        return to_source.to(dtype), to_weight.to(dtype), to_scale.to(dtype)
 
-    def _route(self, tile: _Tile, shares: Tensor, channel: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each window's winning tap, and the gradient due to it: in every channel, or only in `channel`."""
+    def _scaled_windows(self, tile: _Tile) -> Tensor:
+        windows = tile.sums.amax(3) if tile.sums.shape[3] > 1 else tile.sums.squeeze(3)
+        return windows if self.scale is None else windows * self.scale[tile.groups, tile.outputs, :, None]
+
+    def _winning_channel(self, tile: _Tile) -> Tensor | None:
+        """As [groups, outputs, 1, points], unless the channels are summed."""
+        if self.channel == "sum":
+            return None
+        windows = self._scaled_windows(tile)
+        return _first_maximum(windows if self.channel == "max" else -windows)[1][:, :, None]
+
+    def _winning_taps(self, tile: _Tile, channel: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each window's value, its winning tap, and whether it has one: in every channel, or in `channel`."""
 
         def chosen(values: Tensor) -> Tensor:
             if channel is None:
@@ -93,10 +118,9 @@ class Contraction:
         best, winners = _first_maximum(chosen(tile.sums))
         if self.masks and not best.amin() > -math.inf:
             # A skipped tap must not win a tie at -inf, and a window of skipped taps has no winner.
-            counted = ~chosen(self._skipped(tile))
-            any_counted, first_counted = counted.max(3)
-            return torch.where(best == -math.inf, first_counted, winners), shares.where(any_counted, 0)
-        return winners, shares.expand_as(winners)
+            any_counted, first_counted = (~chosen(self._skipped(tile))).max(3)
+            return best, torch.where(best == -math.inf, first_counted, winners), any_counted
+        return best, winners, None
 
     def _skipped(self, tile: _Tile) -> Tensor:
         skipped = self.weight[tile.groups, tile.outputs, :, :, None] == -math.inf
@@ -140,13 +164,13 @@ def _cut(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _window_maxima(sums: Tensor) -> Tensor:
-    return sums.amax(3) if sums.shape[3] > 1 else sums.squeeze(3)
-
-
 def _first_maximum(values: Tensor) -> tuple[Tensor, Tensor]:
     """`values.max(-2)`, through the channels-last pooling kernel, which unlike `max` is vectorised."""
     *outer, length, points = values.shape
+    if length == 1:
+        return values.squeeze(-2), values.new_zeros((), dtype=torch.int64).expand(*outer, points)
     image = values.reshape(-1, length, 1, points).permute(0, 3, 1, 2)
     best, index = torch.nn.functional.max_pool2d(image, (length, 1), return_indices=True)
+    if best.amax().isnan():  # pooling picks the last NaN
+        return values.max(-2)
     return best.view(*outer, points), index.view(*outer, points)

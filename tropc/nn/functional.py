@@ -27,19 +27,21 @@ def tropical_conv(
     window: str = "min",
     channel: str = "sum",
     padding_mode: str = "ignore",
+    scale: Tensor | None = None,
 ) -> Tensor:
     """Add `weight` to each window of `input`, reduce the window, then reduce the channels.
 
     The positional arguments are those of `torch.nn.functional.conv2d`; `weight` decides whether there
     are one, two or three spatial axes. A weight of +inf in a min window, or -inf in a max window,
-    masks its tap.
+    masks its tap. `scale`, `[outputs, channels/groups]`, multiplies each window's result.
     """
-    dtype = _common_dtype(input=input, weight=weight, **({} if bias is None else {"bias": bias}))
+    optional = {name: value for name, value in (("bias", bias), ("scale", scale)) if value is not None}
+    dtype = _common_dtype(input=input, weight=weight, **optional)
     arguments.choice("window", window, arguments.EXTREMES)
     arguments.choice("channel", channel, arguments.CHANNEL_REDUCTIONS)
     arguments.choice("padding_mode", padding_mode, arguments.PADDING_MODES)
     groups = arguments.count("groups", groups)
-    _check_conv_shapes(input, weight, bias, groups)
+    _check_conv_shapes(input, weight, bias, scale, groups)
 
     rank = weight.ndim - 2
     strides = arguments.per_axis("stride", stride, rank)
@@ -55,8 +57,8 @@ def tropical_conv(
         margins = [(0, 0)] * rank
     pads = [margin[side] for side in (0, 1) for margin in margins]
     pad_value = 0.0 if padding_mode == "zeros" else None
-    bias = None if bias is None else bias.to(dtype)
-    y = conv(x, weight.to(dtype), bias, window, channel, strides, dilations, pads, groups, pad_value)
+    bias, scale = (None if operand is None else operand.to(dtype) for operand in (bias, scale))
+    y = conv(x, weight.to(dtype), bias, window, channel, strides, dilations, pads, groups, pad_value, scale)
     return y if batched else y.squeeze(0)
 
 
@@ -88,7 +90,9 @@ def _margins(padding: Sequence[int] | str, reaches: Sequence[int]) -> list[tuple
     return [(amount, amount) for amount in padding]
 
 
-def _check_conv_shapes(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+def _check_conv_shapes(
+    input: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, groups: int
+) -> None:
     if not 3 <= weight.ndim <= 5 or weight.numel() == 0:
         raise TropcError(
             "weight must be [outputs, channels/groups, *kernel], not empty, with 1 to 3 kernel axes; "
@@ -99,6 +103,8 @@ def _check_conv_shapes(input: Tensor, weight: Tensor, bias: Tensor | None, group
         raise TropcError(f"groups={groups} must divide the {outputs} output channels")
     if bias is not None and bias.shape != (outputs,):
         raise TropcError(f"bias must have shape [{outputs}], not {list(bias.shape)}")
+    if scale is not None and scale.shape != (outputs, channels):
+        raise TropcError(f"scale must have shape [{outputs}, {channels}], not {list(scale.shape)}")
     if input.ndim not in (weight.ndim, weight.ndim - 1):
         raise TropcError(
             f"input must have {weight.ndim} axes, or {weight.ndim - 1} without a batch; "

@@ -7,60 +7,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tropc.nn.contraction import Contraction
+from tropc.ir.training import Convolution
+from tropc.nn import dispatch
 
 
 class _Product:
-    """A product, laid out as a contraction. A min product is the max product of the negated operands.
+    """A product, laid out as a convolution of one tap, whose channels are the inner axis.
 
     Both operands are viewed as [*batch, M, N, K], with 1 where they broadcast. An axis that both
-    have becomes groups; an axis of only one becomes points or outputs. So no operand is ever expanded.
+    have becomes groups; an axis of only one becomes samples or outputs. So no operand is ever expanded.
     """
 
     def __init__(self, a: Tensor, b: Tensor, reduce: str) -> None:
         self._a, self._b = a, b
-        self._reduce = reduce
         left, right = _aligned(a, b)
-        # Points are the vectorised axis, so the larger operand supplies them.
+        # Samples are the vectorised axis, so the larger operand supplies them.
         self._swapped = b.numel() > a.numel()
         source, weight = (right, left) if self._swapped else (left, right)
 
         *axes, inner = range(source.ndim)
         groups = [axis for axis in axes if source.shape[axis] == weight.shape[axis]]
         outputs = [axis for axis in axes if axis not in groups and source.shape[axis] == 1]
-        points = [axis for axis in axes if axis not in groups + outputs]
+        samples = [axis for axis in axes if axis not in groups + outputs]
         self._shape = (*torch.broadcast_shapes(source.shape, weight.shape)[:-1], 1)
-        self._result_axes = (groups, outputs, [*points, inner])
-        self._source_axes = (groups, outputs, [inner, *points])
-        self._weight_axes = (groups, outputs, points, [inner])
+        self._result_axes = (samples, groups + outputs, [inner])
+        self._source_axes = (samples, [*groups, *outputs, inner], [])
+        self._weight_axes = (groups + outputs, [*samples, inner], [])
 
-        count = math.prod(source.shape[axis] for axis in points)
-        self._contraction = Contraction(
-            source=self._signed(_merge(source, self._source_axes)),
-            weight=self._signed(_merge(weight, self._weight_axes)),
-            origins=torch.arange(count, device=a.device),
-            offsets=torch.arange(a.shape[-1], device=a.device) * count,
-            channel="sum",  # There is only one.
-        )
+        count = math.prod(source.shape[axis] for axis in groups)
+        self._conv = Convolution(reduce, reduce, (1,), (1,), (0, 0), count, pad_value=None, masks=False)
+        self._operands = _merge(source, self._source_axes), _merge(weight, self._weight_axes)
 
     def evaluate(self) -> Tensor:
-        y = self._a.new_empty(_result_shape(self._a, self._b))
-        _split_into(y.view(self._shape), self._signed(self._contraction.evaluate()), self._result_axes)
-        return y
+        y = dispatch.evaluate(self._conv, *self._operands, None, None)
+        return _split(y, self._shape, self._result_axes).reshape(_result_shape(self._a, self._b)).contiguous()
 
     def gradients(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        # No sign appears here: negating the operands and negating the result cancel.
         merged = _merge(upstream.reshape(self._shape), self._result_axes)
-        to_source, to_weight = self._contraction.gradients(merged)
-        to_a, to_b = self._a.new_empty(self._a.shape), self._b.new_empty(self._b.shape)
-        left, right = _aligned(to_a, to_b)
-        source, weight = (right, left) if self._swapped else (left, right)
-        _split_into(source, to_source, self._source_axes)
-        _split_into(weight, to_weight, self._weight_axes)
-        return to_a, to_b
+        to_source, to_weight, _ = dispatch.gradients(self._conv, merged, *self._operands, None, True)
+        both = [(to_source, self._source_axes), (to_weight, self._weight_axes)]
+        (to_left, left_axes), (to_right, right_axes) = both[::-1] if self._swapped else both
+        left, right = _aligned(self._a, self._b)
+        to_a = _split(to_left, left.shape, left_axes).reshape(self._a.shape)
+        to_b = _split(to_right, right.shape, right_axes).mT.reshape(self._b.shape)
+        return _laid_out_like(self._a, to_a), _laid_out_like(self._b, to_b)
 
-    def _signed(self, values: Tensor) -> Tensor:
-        return values if self._reduce == "max" else -values
+
+def _laid_out_like(operand: Tensor, gradient: Tensor) -> Tensor:
+    """A linear layer's weight arrives transposed, and its gradient then needs no copy."""
+    result = torch.empty_like(operand)
+    return gradient if gradient.stride() == result.stride() else result.copy_(gradient)
 
 
 def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,10 +72,10 @@ def _merge(values: Tensor, axes: Sequence[list[int]]) -> Tensor:
     return values.permute([axis for part in axes for axis in part]).reshape(shape).contiguous()
 
 
-def _split_into(target: Tensor, merged: Tensor, axes: Sequence[list[int]]) -> None:
-    """Undo `_merge`."""
-    permuted = target.permute([axis for part in axes for axis in part])
-    permuted.copy_(merged.view(permuted.shape))
+def _split(merged: Tensor, shape: Sequence[int], axes: Sequence[list[int]]) -> Tensor:
+    """Undo `_merge`, as a view."""
+    order = [axis for part in axes for axis in part]
+    return merged.view([shape[axis] for axis in order]).movedim(list(range(len(order))), order)
 
 
 def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -104,7 +100,7 @@ def _matmul_shape(a: Tensor, b: Tensor, reduce: str) -> Tensor:
 
 @matmul_backward.register_fake
 def _gradient_shapes(upstream: Tensor, a: Tensor, b: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
-    return a.new_empty(a.shape), b.new_empty(b.shape)
+    return torch.empty_like(a), torch.empty_like(b)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

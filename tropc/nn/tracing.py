@@ -80,19 +80,19 @@ def _conv_node(
     pads: Sequence[int],
     group: int,
     pad_value: float | None,
+    scale: ir.Value | None = None,
 ) -> ir.Value:
     attributes = {"window": window, "channel": channel, "group": group, "pad_value": pad_value}
     geometry = {"strides": list(strides), "dilations": list(dilations), "pads": list(pads)}
-    return _bare_node(
-        "TropicalConv", [x, weight] if bias is None else [x, weight, bias], attributes | geometry
-    )
+    optional = [bias, scale] if scale is not None else [] if bias is None else [bias]
+    return _bare_node("TropicalConv", [x, weight, *optional], attributes | geometry)
 
 
 def _matmul_node(a: ir.Value, b: ir.Value, reduce: str) -> ir.Value:
     return _bare_node("TropicalMatMul", [a, b], {"reduce": reduce})
 
 
-def _bare_node(op_type: str, inputs: Sequence[ir.Value], attributes: dict[str, Any]) -> ir.Value:
+def _bare_node(op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.Value:
     """Record a node of our domain. The exporter needs a schema for it, though it infers nothing from it."""
     given = {name: value for name, value in attributes.items() if value is not None}
     schema = OpSchema(

@@ -1,0 +1,1 @@
+"""The forward and backward kernels of `tropc.nn`. `tropc.ir.training` describes their layout."""
