@@ -26,6 +26,17 @@ def reference_file(name):
     return REFERENCE / name if (REFERENCE / name).exists() else _cannot_run(f"../shared/{name} is absent")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_folder(tmp_path_factory):
+    """Training kernels go to a folder that lasts for one run, and that its workers share."""
+    base = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "TROPC_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels")
+        )
+        yield
+
+
 @pytest.fixture
 def save(tmp_path):
     numbers = count()

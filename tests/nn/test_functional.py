@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import numpy as np
@@ -6,12 +5,11 @@ import pytest
 import torch
 
 from tests import formulas
+from tests.nn.reference import LAYERS, NUMPY_MODES, assert_same_gradients, autograd_conv, numpy_conv, sample
 from tropc import TropcError
-from tropc.nn import contraction, conv_op, matmul_op
+from tropc.nn import compiled, contraction, conv_op, matmul_op
 from tropc.nn.functional import tropical_conv, tropical_matmul
 
-LAYERS = list(itertools.product(("min", "max"), ("sum", "min", "max")))
-NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 MODES = ["ignore", "zeros", *NUMPY_MODES]
 PRODUCTS = [
     ((3, 4), (4, 5)),
@@ -27,18 +25,12 @@ PRODUCTS = [
 ]
 
 
-@pytest.fixture(params=[1 << 19, 300], ids=["one tile", "many tiles"])
-def tiles(request, monkeypatch):
-    monkeypatch.setattr(contraction, "_CPU_TILE", request.param)
-    monkeypatch.setattr(contraction, "_SHORTEST_RUN", 7)
-
-
-def sample(rng, shape, special=(), share=0.1):
-    """A few small integers, so that sums are exact and ties are everywhere."""
-    values = rng.integers(-2, 3, shape).astype(np.float32)
-    if special:
-        values = np.where(rng.random(shape) < share, rng.choice(np.float32(special), shape), values)
-    return torch.from_numpy(values).requires_grad_()
+@pytest.fixture(params=["kernels", "one tile", "many tiles"])
+def path(request, monkeypatch):
+    if request.param != "kernels":
+        monkeypatch.setattr(compiled, "target", lambda: None)
+        monkeypatch.setattr(contraction, "_CPU_TILE", 1 << 19 if request.param == "one tile" else 300)
+        monkeypatch.setattr(contraction, "_SHORTEST_RUN", 7)
 
 
 def random_conv(seed, special_inputs, special_weights):
@@ -58,56 +50,32 @@ def random_conv(seed, special_inputs, special_weights):
         "channel": channel,
         "padding_mode": MODES[seed % 5] if seed < 30 else "ignore",
     }
+    if seed >= 48:
+        settings["scale"] = sample(rng, w.shape[:2])
     return (x, w, sample(rng, len(w))), settings
 
 
-def numpy_conv(x, w, b, *, stride, padding, dilation, groups, padding_mode, **reductions):
-    x, w, b = (operand.detach().numpy() for operand in (x, w, b))
-    if padding_mode in NUMPY_MODES:
-        x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in padding)], NUMPY_MODES[padding_mode])
-        padding = [0] * len(padding)
-    geometry = {"strides": stride, "dilations": dilation, "pads": padding * 2, "group": groups}
-    pad_value = 0 if padding_mode == "zeros" else None
-    return formulas.tropical_conv(x, w, b, pad_value=pad_value, **geometry, **reductions)
-
-
-def autograd_conv(x, w, b, *, stride, padding, dilation, groups, window, channel, padding_mode):
-    """The whole tensor of sums. `Tensor.max(dim)` sends the gradient to the first winner."""
-    sides = [side for amount in padding[::-1] for side in (amount, amount)]
-    counted = torch.nn.functional.pad(torch.ones_like(x), sides, value=padding_mode != "ignore").bool()
-    x = torch.nn.functional.pad(x, sides, padding_mode if padding_mode in NUMPY_MODES else "constant")
-
-    def windows(image):
-        for axis, (k, step, gap) in enumerate(zip(w.shape[2:], stride, dilation, strict=True)):
-            image = image.unfold(2 + axis, (k - 1) * gap + 1, step)[..., ::gap]
-        image = image.flatten(-len(stride)).unflatten(1, (groups, -1))
-        return image.repeat_interleave(len(w) // groups, 1)
-
-    identity = formulas.IDENTITIES[window]
-    taps = w.view(*w.shape[:2], *[1] * len(stride), -1)
-    sums = torch.where(windows(counted) & (taps != identity), windows(x) + taps, identity)
-    best = getattr(sums, window)(-1).values
-    y = best.sum(2) if channel == "sum" else getattr(best, channel)(2).values
-    return y + b.view(-1, *[1] * len(stride))
-
-
-def assert_same_gradients(actual, expected, operands):
-    upstream = sample(np.random.default_rng(0), expected.shape).detach()
-    gradients = [torch.autograd.grad(y, operands, upstream) for y in (actual, expected)]
-    torch.testing.assert_close(*gradients, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("seed", range(48))
-def test_conv_matches_the_formula(seed, tiles):
+@pytest.mark.parametrize("seed", range(66))
+def test_conv_matches_the_formula(seed, path):
     special = (np.inf, -np.inf) * 3 + (np.nan,)
     operands, settings = random_conv(seed, special, special)
     y = tropical_conv(*operands, **settings)
     np.testing.assert_array_equal(y.detach().numpy(), numpy_conv(*operands, **settings), strict=True)
 
 
-@pytest.mark.parametrize("seed", range(48))
-def test_conv_gradient_goes_to_the_first_winner(seed, tiles):
+@pytest.mark.parametrize("seed", range(66))
+def test_conv_gradient_goes_to_the_first_winner(seed, path):
     operands, settings = random_conv(seed, (), ())
+    leaves = [*operands, settings["scale"]] if "scale" in settings else operands
+    assert_same_gradients(tropical_conv(*operands, **settings), autograd_conv(*operands, **settings), leaves)
+
+
+@pytest.mark.parametrize(("window", "channel"), LAYERS)
+def test_the_first_nan_takes_the_gradient(window, channel):
+    rng = np.random.default_rng(1)
+    operands = sample(rng, (2, 3, 9), (np.nan,), 0.3), sample(rng, (2, 3, 3)), sample(rng, 2)
+    settings = {"stride": [1], "padding": [1], "dilation": [1], "groups": 1, "padding_mode": "ignore"}
+    settings |= {"window": window, "channel": channel}
     assert_same_gradients(
         tropical_conv(*operands, **settings), autograd_conv(*operands, **settings), operands
     )
@@ -123,7 +91,7 @@ def test_a_skipped_tap_does_not_win_a_tie_at_infinity():
 
 @pytest.mark.parametrize("reduce", ["min", "max"])
 @pytest.mark.parametrize(("left", "right"), PRODUCTS)
-def test_matmul_matches_the_formula(left, right, reduce, tiles):
+def test_matmul_matches_the_formula(left, right, reduce, path):
     rng = np.random.default_rng(len(left))
     a, b = (sample(rng, shape, (np.inf, -np.inf, np.nan)).detach() for shape in (left, right))
     expected = formulas.tropical_matmul(a.numpy(), b.numpy(), reduce)
@@ -132,7 +100,7 @@ def test_matmul_matches_the_formula(left, right, reduce, tiles):
 
 @pytest.mark.parametrize("reduce", ["min", "max"])
 @pytest.mark.parametrize(("left", "right"), PRODUCTS)
-def test_matmul_gradient_goes_to_the_first_winner(left, right, reduce, tiles):
+def test_matmul_gradient_goes_to_the_first_winner(left, right, reduce, path):
     rng = np.random.default_rng(len(right))
     a, b = (sample(rng, shape, (formulas.IDENTITIES[reduce],), 0.3) for shape in (left, right))
     sums = torch.atleast_2d(a)[..., None] + (b if b.ndim > 1 else b[:, None])[..., None, :, :]
@@ -164,7 +132,10 @@ def test_operators_are_registered_for_tracing_and_compiling():
     rng = np.random.default_rng(0)
     x, w, b = sample(rng, (2, 4, 5)), sample(rng, (2, 2, 3)), sample(rng, 2)
     torch.library.opcheck(conv_op.conv, (x, w, b, "min", "sum", [2], [1], [1, 0], 2, None))
+    scale = sample(rng, (2, 2))
+    torch.library.opcheck(conv_op.conv, (x.detach(), w, None, "min", "sum", [1], [2], [0, 1], 2, 0.0, scale))
     torch.library.opcheck(matmul_op.matmul, (x, sample(rng, (5, 3)), "max"))
+    torch.library.opcheck(matmul_op.matmul, (x, sample(rng, (30, 5)).detach().t().requires_grad_(), "max"))
 
 
 @pytest.mark.parametrize(
@@ -177,6 +148,7 @@ def test_operators_are_registered_for_tracing_and_compiling():
         ((1, 4, 5), (2, 4, 3), {"bias": torch.zeros(1)}, r"bias must have shape \[2\]"),
         ((1, 4, 5), (2, 4, 3), {"bias": torch.zeros(2, dtype=torch.int32)}, "floating-point"),
         ((1, 4, 5), (2, 4, 3), {"bias": torch.zeros(2, device="meta")}, "one device"),
+        ((1, 4, 5), (2, 4, 3), {"scale": torch.zeros(4, 2)}, r"scale must have shape \[2, 4\]"),
         ((1, 4, 5), (2, 4, 3), {"dilation": 3}, "kernel spans 7"),
         ((1, 4, 5), (2, 4, 3), {"padding": 5, "padding_mode": "reflect"}, "at most 4"),
     ],

@@ -86,13 +86,12 @@ class Sizes(NamedTuple):
     channels: Any
     outputs: Any
     taps: Any
-    points: Any
+    points: Any  # for each of a tile's rows
     strips: Any  # in one sample
     tasks: Any
     scratch: Any  # floats for each task
     fill: Any  # the bits of `Convolution.fill`
-    one: Any  # 1, where the optimiser cannot see it
-    origin_table: Any  # [points, rounded up to the tile]: where in the packed input each window starts
+    origin_table: Any  # [rows, points]: where in the packed input each window starts
     offset_table: Any  # [channels, taps]: from there to each tap
     task_table: Any  # [tasks] of `Task`
 

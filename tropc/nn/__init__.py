@@ -14,7 +14,29 @@ except ModuleNotFoundError as error:
         f"tropc.nn needs the `torch` extra ({error}); in tropc's checkout, pip install '.[torch]'"
     ) from error
 else:
-    from tropc.nn import functional
+    from tropc.nn import functional, init, models
+    from tropc.nn.branched import (
+        CompoundConv1d,
+        CompoundConv2d,
+        CompoundConv3d,
+        ParallelConv1d,
+        ParallelConv2d,
+        ParallelConv3d,
+    )
     from tropc.nn.layers import TropicalConv1d, TropicalConv2d, TropicalConv3d, TropicalLinear
 
-__all__ = ["TropicalConv1d", "TropicalConv2d", "TropicalConv3d", "TropicalLinear", "functional"]
+__all__ = [
+    "CompoundConv1d",
+    "CompoundConv2d",
+    "CompoundConv3d",
+    "ParallelConv1d",
+    "ParallelConv2d",
+    "ParallelConv3d",
+    "TropicalConv1d",
+    "TropicalConv2d",
+    "TropicalConv3d",
+    "TropicalLinear",
+    "functional",
+    "init",
+    "models",
+]

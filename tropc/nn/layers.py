@@ -1,6 +1,6 @@
 """Tropical counterparts of nn.Conv and nn.Linear."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,27 +13,40 @@ from tropc.nn.functional import tropical_conv, tropical_matmul
 Device = torch.device | str | int | None
 
 # Weights are added to activations, so their scale follows the activations', near 1, and not the fan-in.
-_INITIAL_SPREAD = 0.5
+INITIAL_SPREAD = 0.5
 
 
-class _TropicalLayer(nn.Module):
+class TropicalLayer(nn.Module):
+    """What all the layers share: weights that are added to the input, and a bias."""
+
+    weight: nn.Parameter
     bias: nn.Parameter | None
+    _weight_names: ClassVar[tuple[str, ...]] = ("weight",)
 
     def __init__(self, shape: tuple[int, ...], bias: bool, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
         if dtype is not None and not dtype.is_floating_point:
             raise TropcError(f"dtype must be a floating-point type, not {dtype}")
-        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None)
-        self.reset_parameters()
+        for name in self._weight_names:
+            self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+        self.register_parameter("bias", nn.Parameter(self.weights[0].new_empty(shape[0])) if bias else None)
+        TropicalLayer.reset_parameters(self)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._weight_names]
 
     def reset_parameters(self) -> None:
-        nn.init.uniform_(self.weight, -_INITIAL_SPREAD, _INITIAL_SPREAD)
+        for weight in self.weights:
+            nn.init.uniform_(weight, -INITIAL_SPREAD, INITIAL_SPREAD)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
 
-class _TropicalConv(_TropicalLayer):
+class WindowedLayer(TropicalLayer):
+    """The arguments of nn.Conv, checked."""
+
+    _keywords: ClassVar[tuple[str, ...]]
     _rank: ClassVar[int]
 
     def __init__(
@@ -49,9 +62,6 @@ class _TropicalConv(_TropicalLayer):
         padding_mode: str = "ignore",
         device: Device = None,
         dtype: torch.dtype | None = None,
-        *,
-        window: str = "min",
-        channel: str = "sum",
     ) -> None:
         groups = arguments.count("groups", groups)
         for name, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
@@ -67,54 +77,52 @@ class _TropicalConv(_TropicalLayer):
         self.dilation = arguments.per_axis("dilation", dilation, self._rank)
         self.groups = groups
         self.padding_mode = arguments.choice("padding_mode", padding_mode, arguments.PADDING_MODES)
-        self.window = arguments.choice("window", window, arguments.EXTREMES)
-        self.channel = arguments.choice("channel", channel, arguments.CHANNEL_REDUCTIONS)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return tropical_conv(
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            window=self.window,
-            channel=self.channel,
-            padding_mode=self.padding_mode,
-        )
+    def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        geometry = (self.stride, self.padding, self.dilation, self.groups)
+        return tropical_conv(input, weight, bias, *geometry, padding_mode=self.padding_mode, **options)
 
     def extra_repr(self) -> str:
         ones, zeros = (1,) * self._rank, (0,) * self._rank
         defaults = {"stride": ones, "padding": zeros, "dilation": ones, "groups": 1, "padding_mode": "ignore"}
         changed = [name for name, default in defaults.items() if getattr(self, name) != default]
-        settings = [
-            f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *changed, "window", "channel")
-        ]
+        settings = [f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *changed, *self._keywords)]
         if self.bias is None:
             settings.append("bias=False")
         return f"{self.in_channels}, {self.out_channels}, {', '.join(settings)}"
 
 
-class TropicalConv1d(_TropicalConv):
+class TropicalConv(WindowedLayer):
+    _keywords = ("window", "channel")
+
+    def __init__(self, *args: Any, window: str = "min", channel: str = "sum", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.window = arguments.choice("window", window, arguments.EXTREMES)
+        self.channel = arguments.choice("channel", channel, arguments.CHANNEL_REDUCTIONS)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._convolve(input, self.weight, self.bias, window=self.window, channel=self.channel)
+
+
+class TropicalConv1d(TropicalConv):
     """nn.Conv1d with sums for products, `window` ("min", "max") over taps and `channel` (also "sum")."""
 
     _rank = 1
 
 
-class TropicalConv2d(_TropicalConv):
+class TropicalConv2d(TropicalConv):
     """nn.Conv2d with sums for products, `window` ("min", "max") over taps and `channel` (also "sum")."""
 
     _rank = 2
 
 
-class TropicalConv3d(_TropicalConv):
+class TropicalConv3d(TropicalConv):
     """nn.Conv3d with sums for products, `window` ("min", "max") over taps and `channel` (also "sum")."""
 
     _rank = 3
 
 
-class TropicalLinear(_TropicalLayer):
+class TropicalLinear(TropicalLayer):
     """`y[..., o] = bias[o] + max over i of (x[..., i] + weight[o, i])`, or the min with `reduce="min"`."""
 
     def __init__(

@@ -200,12 +200,12 @@ def plan_strips(
             x.channels,
             y.channels,
             math.prod(kernel),
-            math.prod(y.box),
+            y.positions // y.tile[0],
             strips,
             len(tasks),
             scratch,
         ),
-        *(np.float32(conv.fill).view(np.int32), 1, *starts[:-1]),
+        *(np.float32(conv.fill).view(np.int32), *starts[:-1]),
     )
     record = np.concatenate([sizes, x_packing, y_packing, *tables, x_slots, y_slots], dtype=np.int64)
     return Plan(record, y.tile, len(tasks), len(tasks) * scratch, sharing)

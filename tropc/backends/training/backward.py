@@ -26,34 +26,34 @@ def _lane_sum(vector: Vector) -> Expr:
 
 def _route_windows(frame: Frame, tile: Tile, channel: Expr) -> None:
     """Add to `to_x`, and to `lane_sums`, which is [taps + 1, outputs]: the weights', then the factors'."""
-    code, variant, taps = frame.code, frame.variant, frame.sizes.taps
+    code, variant = frame.code, frame.variant
     windows, winners = tile.windows(channel, winners=True)
     shares = {cell: code.read(frame.y, tile.slot(cell)) for cell in tile.cells}
 
-    def accumulate(memory: tir.TirBuffer, at: Expr, terms: list[tuple[Vector, Vector]]) -> None:
-        total = code.read(memory, at)
-        for wins, share in terms:
-            total = wins.select(frame.add(share, total), total)
-        code.write(memory, at, total)
-
-    def to_lane_sums(row: Expr, terms: dict[Cell, tuple[Vector, Vector]]) -> None:
-        for output in range(variant.outputs):
-            at = (row * variant.outputs + output) * code.lanes
-            accumulate(frame.lane_sums, at, [terms[point, output] for point in range(variant.points)])
+    def lane_sum(row: Expr, output: int) -> Expr:
+        return (row * variant.outputs + output) * code.lanes
 
     if variant.scaled:
-        to_lane_sums(
-            taps, {cell: (winners[cell] > NO_WINNER, shares[cell] * windows[cell]) for cell in shares}
-        )
+        for cell, share in shares.items():
+            total = code.read(frame.lane_sums, at := lane_sum(frame.taps, cell[1]))
+            counted = winners[cell] > NO_WINNER
+            code.write(frame.lane_sums, at, counted.select(total + share * windows[cell], total))
         shares = {cell: tile.scaled(share, cell, channel) for cell, share in shares.items()}
-    with code.loop(0, 1 if variant.single_tap else taps) as tap:
-        number = code.splat(tirx.Cast("int32", channel * taps + tap))
-        terms = {cell: (winners[cell].equals(number), share) for cell, share in shares.items()}
-        to_lane_sums(tap, terms)
+
+    with tile.taps(channel, 0) as (tap, number):
+        offset = frame.offset(tap)
+        to_x = [code.read(frame.to_x, origin + offset) for origin in tile.origins]
+        for output in range(variant.outputs):
+            total = code.read(frame.lane_sums, at := lane_sum(tap - channel * frame.taps, output))
+            for point, so_far in enumerate(to_x):
+                wins, share = winners[point, output].equals(number), shares[point, output]
+                total = wins.select(tile.add(share, total), total)
+                to_x[point] = wins.select(tile.add(share, so_far), so_far)
+            code.write(frame.lane_sums, at, total)
         if variant.to_input:
-            offset = frame.offset(channel * taps + tap)
-            for point, origin in enumerate(tile.origins):
-                accumulate(frame.to_x, origin + offset, [terms[point, o] for o in range(variant.outputs)])
+            # Last first, so that a point's repeat in the tail cannot undo it.
+            for origin, total in reversed(list(zip(tile.origins, to_x, strict=True))):
+                code.write(frame.to_x, origin + offset, total)
 
 
 def _summed_channels(frame: Frame, group: Expr) -> None:
@@ -61,17 +61,17 @@ def _summed_channels(frame: Frame, group: Expr) -> None:
     row = variant.outputs * code.lanes
     with code.loop(0, sizes.channels) as channel, code.loop(0, sizes.outputs, variant.outputs) as output:
         filters = frame.filters(group, output)
-        code.fill(frame.lane_sums, (sizes.taps + 1) * row, code.constant(0))
-        with code.loop(0, sizes.points, variant.points) as point:
+        code.fill(frame.lane_sums, (frame.taps + 1) * row, code.constant(0))
+        with code.loop(0, sizes.points) as point:
             _route_windows(frame, Tile(frame, filters, output, point), channel)
 
         for i, each in enumerate(filters):
             window = code.bind(each * sizes.channels + channel)
-            with code.loop(0, sizes.taps) as tap:
+            with code.loop(0, frame.taps) as tap:
                 total = _lane_sum(code.read(frame.lane_sums, tap * row + i * code.lanes))
-                code.increase(memory.to_weight, window * sizes.taps + tap, total)
+                code.increase(memory.to_weight, window * frame.taps + tap, total)
             if variant.scaled:
-                total = _lane_sum(code.read(frame.lane_sums, sizes.taps * row + i * code.lanes))
+                total = _lane_sum(code.read(frame.lane_sums, frame.taps * row + i * code.lanes))
                 code.increase(memory.to_scale, window, total)
 
 
@@ -92,10 +92,10 @@ def _winning_taps(frame: Frame, tile: Tile) -> dict[Cell, Vector]:
 
 def _route_element(frame: Frame, filter_number: Expr, origin: Expr, tap: Expr, share: Expr) -> None:
     code, sizes, memory = frame.code, frame.sizes, frame.memory
-    at_weight = code.bind(filter_number * sizes.channels * sizes.taps + tap)
+    at_weight = code.bind(filter_number * sizes.channels * frame.taps + tap)
     at_x = code.bind(origin + frame.offset(tap))
     if frame.variant.scaled:
-        window = code.bind(tirx.truncdiv(at_weight, sizes.taps))
+        window = code.bind(tirx.truncdiv(at_weight, frame.taps))
         value = tirx.Add(tir.load(frame.x, at_x), tir.load(memory.weight, at_weight))
         code.increase(memory.to_scale, window, tirx.Mul(share, value))
         share = code.bind(tirx.Mul(share, tir.load(memory.scale, window)))
@@ -108,7 +108,7 @@ def _competing_channels(frame: Frame, group: Expr) -> None:
     code, variant, sizes = frame.code, frame.variant, frame.sizes
     with code.loop(0, sizes.outputs, variant.outputs) as output:
         filters = frame.filters(group, output)
-        with code.loop(0, sizes.points, variant.points) as point:
+        with code.loop(0, sizes.points) as point:
             tile = Tile(frame, filters, output, point)
             winners = code.local(len(tile.cells) * code.lanes, "int32")
             for i, vector in enumerate(_winning_taps(frame, tile).values()):

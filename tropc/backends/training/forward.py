@@ -11,7 +11,7 @@ def evaluate(frame: Frame, group: Expr) -> None:
     code, variant, sizes = frame.code, frame.variant, frame.sizes
     with code.loop(0, sizes.outputs, variant.outputs) as output:
         filters = frame.filters(group, output)
-        with code.loop(0, sizes.points, variant.points) as point:
+        with code.loop(0, sizes.points) as point:
             tile = Tile(frame, filters, output, point)
             totals = {
                 cell: Register(code, code.constant(REDUCER_IDENTITY[variant.channel])) for cell in tile.cells

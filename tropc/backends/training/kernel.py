@@ -62,7 +62,6 @@ def _function(variant: Variant, unit: VectorUnit) -> Any:
     x_packing, y_packing = (
         _record(code, Packing, plan, len(Sizes._fields + i * Packing._fields)) for i in (0, 1)
     )
-    one = code.splat(tirx.Cast("float32", sizes.one)) if unit.spare_integer_pipes else None
 
     # OpenMP may grant fewer threads than there are tasks.
     thread, threads = (
@@ -82,7 +81,9 @@ def _function(variant: Variant, unit: VectorUnit) -> Any:
         )
         x, to_x, y, lane_sums = (code.memory(addresses.scratch + start * _FLOAT_BYTES) for start in starts)
         memory = Operands(**tensors | {"plan": plan})
-        _run_task(Frame(code, variant, sizes, memory, x_packing, y_packing, x, to_x, y, lane_sums, one), task)
+        _run_task(
+            Frame(code, variant, sizes, memory, x_packing, y_packing, x, to_x, y, lane_sums, unit), task
+        )
     function = tirx.PrimFunc([argument], code.finish(), ret_type=TupleType([]))
     return function.with_attr("global_symbol", ENTRY_POINT)
 

@@ -5,6 +5,8 @@ Their results go to spare slots, and their gradients are zero.
 """
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -13,6 +15,7 @@ from tropc.backends import tir
 from tropc.backends.tir import Expr, TirBuffer
 from tropc.backends.training.code import Code, Register
 from tropc.backends.vectors import Vector
+from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_IDENTITY
 from tropc.ir.training import Operands, Packing, Sizes, Variant
 
@@ -37,11 +40,11 @@ class Frame:
     to_x: TirBuffer
     y: TirBuffer
     lane_sums: TirBuffer
-    one: Vector | None
+    unit: VectorUnit
 
-    def add(self, a: Vector, b: Vector) -> Vector:
-        """`a * 1 + b` is exactly `a + b`, and leaves the adders to the comparisons where they share pipes."""
-        return a + b if self.one is None else a.intrinsic("llvm.fma", self.one, b)
+    @property
+    def taps(self) -> Expr:
+        return 1 if self.variant.single_tap else self.sizes.taps
 
     def offset(self, tap: Expr) -> Expr:
         return self.code.bind(tir.load(self.memory.plan, self.sizes.offset_table + tap))
@@ -57,18 +60,37 @@ class Frame:
 
 class Tile:
     def __init__(self, frame: Frame, filters: list[Expr], output: Expr, point: Expr) -> None:
-        self._frame, self._output, self._point = frame, output, point
+        self._frame, self._output = frame, output
+        # Far apart: the gradients of neighbours go to the same places, and would wait for each other.
+        self._points = [point + i * frame.sizes.points for i in range(frame.variant.points)]
         self.filters = filters
         self.origins = [
-            frame.code.bind(tir.load(frame.memory.plan, frame.sizes.origin_table + point + i))
-            for i in range(frame.variant.points)
+            frame.code.bind(tir.load(frame.memory.plan, frame.sizes.origin_table + each))
+            for each in self._points
         ]
         self.cells = list(itertools.product(range(len(self.origins)), range(len(filters))))
+        # Always 1, but the optimiser can neither fold it nor hoist it to where it would be spilled.
+        self._one = frame.code.splat(tirx.Cast("float32", self.origins[0] >= 0))
+
+    def add(self, a: Vector, b: Vector) -> Vector:
+        """`a * 1 + b` is exactly `a + b`, and leaves the adders to the comparisons where they share pipes."""
+        return a.intrinsic("llvm.fma", self._one, b) if self._frame.unit.spare_integer_pipes else a + b
+
+    @contextmanager
+    def taps(self, channel: Expr, start: int) -> Iterator[tuple[Expr, Vector]]:
+        """A channel's taps from `start` on, numbered through the whole filter: as a scalar, and in every lane."""
+        frame, code = self._frame, self._frame.code
+        first = code.bind(channel * frame.taps)
+        # Counted, because LLVM would repeat a slow broadcast at every use.
+        number = Register(code, code.splat(tirx.Cast("int32", first + start)))
+        with code.loop(first + start, first + frame.taps) as tap:
+            yield tap, number.get()
+            number.set(number.get() + 1)
 
     def slot(self, cell: Cell) -> Expr:
         """In the packed output."""
         frame = self._frame
-        return (self._output + cell[1]) * frame.y_packing.plane + (self._point + cell[0]) * frame.code.lanes
+        return (self._output + cell[1]) * frame.y_packing.plane + self._points[cell[0]] * frame.code.lanes
 
     def factor(self, cell: Cell, channel: Expr) -> Vector:
         frame = self._frame
@@ -81,16 +103,16 @@ class Tile:
     def _sums(self, tap: Expr) -> dict[Cell, Vector]:
         """`tap` is numbered through all the channels of a filter."""
         frame, code = self._frame, self._frame.code
-        offset, depth = frame.offset(tap), frame.sizes.channels * frame.sizes.taps
+        offset, depth = frame.offset(tap), frame.sizes.channels * frame.taps
         inputs = [code.read(frame.x, origin + offset) for origin in self.origins]
         weights = [code.splat(tir.load(frame.memory.weight, each * depth + tap)) for each in self.filters]
-        return {(point, output): frame.add(inputs[point], weights[output]) for point, output in self.cells}
+        return {(point, output): self.add(inputs[point], weights[output]) for point, output in self.cells}
 
     def windows(
         self, channel: Expr, *, winners: bool = False
     ) -> tuple[dict[Cell, Vector], dict[Cell, Vector]]:
         """Each window's value and, if asked, its first winning tap: `NO_WINNER` if all are skipped."""
-        code, variant, taps = self._frame.code, self._frame.variant, self._frame.sizes.taps
+        code, variant, taps = self._frame.code, self._frame.variant, self._frame.taps
         first = code.bind(channel * taps)
         sums = self._sums(first)
         best = {cell: Register(code, value) for cell, value in sums.items()}
@@ -100,13 +122,11 @@ class Tile:
             for cell, value in sums.items():
                 counted = value.apply(_BEATS[variant.window], REDUCER_IDENTITY[variant.window])
                 winning[cell] = Register(code, counted.select(number, NO_WINNER) if variant.masks else number)
-        if not variant.single_tap:
-            with code.loop(first + 1, first + taps) as tap:
-                number = code.splat(tirx.Cast("int32", tap))
-                for cell, value in self._sums(tap).items():
-                    so_far = best[cell].get()
-                    if winners:
-                        beats = value.apply(_BEATS[variant.window], so_far)
-                        winning[cell].set(beats.select(number, winning[cell].get()))
-                    best[cell].set(so_far.apply(EXTREME[variant.window], value))
+        with self.taps(channel, 1) as (tap, number):
+            for cell, value in self._sums(tap).items():
+                so_far = best[cell].get()
+                if winners:
+                    beats = value.apply(_BEATS[variant.window], so_far)
+                    winning[cell].set(beats.select(number, winning[cell].get()))
+                best[cell].set(so_far.apply(EXTREME[variant.window], value))
         return {cell: r.get() for cell, r in best.items()}, {cell: r.get() for cell, r in winning.items()}

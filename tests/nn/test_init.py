@@ -1,0 +1,66 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from examples.digits import split_digits
+from tropc import TropcError
+from tropc.nn import CompoundConv1d, ParallelConv1d, TropicalConv1d, TropicalConv2d, TropicalLinear
+from tropc.nn.init import calibrate_
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    "kinds", [[("max", "max")] * 2, [("min", "sum"), ("max", "sum")], [("min", "max"), ("max", "min")]]
+)
+def test_twelve_layers_learn_digits(kinds):
+    images, held_images, labels, held_labels = map(torch.from_numpy, split_digits())
+    layers = [
+        TropicalConv2d(8 if depth else 1, 8, 3, padding=1, window=window, channel=channel)
+        for depth, (window, channel) in enumerate(kinds * 6)
+    ]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 64, 10))
+    optimizer = torch.optim.Adam(calibrate_(model, images[:256], lr=0.005))
+    for batch in torch.randint(len(images), (80, 64)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        optimizer.step()
+    assert (model(held_images).argmax(1) == held_labels).float().mean() > 0.92
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "others"),
+    [
+        (lambda: TropicalConv1d(3, 4, 3), (50, 3, 9), (0, 2)),
+        (lambda: TropicalConv1d(3, 4, 3), (3, 90), (1,)),
+        (lambda: CompoundConv1d(3, 4, 3), (50, 3, 9), (0, 2)),
+        (lambda: ParallelConv1d(3, 4, 3, factors=(1, 1)), (50, 3, 9), (0, 2)),
+        (lambda: TropicalLinear(9, 4), (50, 3, 9), (0, 1)),
+    ],
+)
+def test_outputs_are_centred_and_steps_follow_the_input(make, shape, others):
+    layer, x = make(), 100 * torch.randn(shape) + 300
+    groups = calibrate_(layer, x, lr=0.01)
+    assert layer(x).mean(others).abs().max() < 0.01
+    assert groups[0]["lr"] == pytest.approx(1, rel=0.2)
+    assert sum(len(group["params"]) for group in groups) == len(list(layer.parameters()))
+
+
+def test_masks_stay():
+    layer = TropicalConv1d(1, 2, 3)
+    layer.weight.data[0, 0, 2] = math.inf
+    calibrate_(layer, torch.randn(4, 1, 9), lr=0.01)
+    assert layer.weight.isinf().nonzero().tolist() == [[0, 0, 2]]
+
+
+@pytest.mark.parametrize(("scale", "message"), [(0, "does not vary"), (1e20, "too large to train")])
+def test_refusals_leave_no_hook_behind(scale, message):
+    layer = TropicalConv1d(1, 2, 3)
+    with pytest.raises(TropcError, match=message):
+        calibrate_(layer, scale * torch.randn(4, 1, 9), lr=0.01)
+    assert layer(torch.zeros(1, 1, 3)).isfinite().all()

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import pytest
+
+from tropc.backends.training import kernel
+from tropc.ir.training import Variant
+from tropc.nn import compiled, kernel_cache
+
+VARIANT = Variant("max", "sum", True, False, False, 2, 4, backward=False, to_input=False)
+SCRIPT = """
+import sys, torch
+from tropc.nn.functional import tropical_conv
+print(tropical_conv(torch.tensor([[1.0, 5.0, 2.0]]), torch.tensor([[[0.0, 1.0]]])).tolist(), "tvm" in sys.modules)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TROPC_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """What has been built so far. A stand-in takes the compiler's place."""
+    built = []
+    monkeypatch.setattr(kernel, "build", lambda variant, _: built.append(variant) or repr(variant).encode())
+    return built
+
+
+def library():
+    return kernel_cache._library(VARIANT, compiled.target())
+
+
+def test_processes_fill_one_folder_together_and_later_ones_do_not_import_tvm(folder):
+    first = [
+        subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, text=True) for _ in range(2)
+    ]
+    assert all(process.communicate()[0].startswith("[[1.0, 3.0]]") for process in first)
+    assert len(list(folder.iterdir())) == 1
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True) == "[[1.0, 3.0]] False\n"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda entry: entry[:-5], lambda entry: entry[:-1] + b"?"],
+    ids=["empty", "cut short", "one byte"],
+)
+def test_a_damaged_entry_is_built_again_and_replaced(folder, builds, damage):
+    good = library()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert library() == library() == good
+    assert len(builds) == 2
+
+
+def test_another_version_of_the_generator_does_not_use_the_entry(folder, builds, monkeypatch):
+    library()
+    monkeypatch.setattr(kernel_cache, "_generator", lambda: "another")
+    library()
+    assert len(builds) == 2
+
+
+def test_a_folder_that_cannot_be_written_only_warns(folder, builds):
+    folder.write_text("a file is in the way")
+    with pytest.warns(UserWarning, match="set TROPC_CACHE_DIR"):
+        assert library()
+
+
+def test_the_default_folder_follows_xdg(monkeypatch, tmp_path):
+    monkeypatch.delenv("TROPC_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert kernel_cache.folder() == tmp_path / "tropc"

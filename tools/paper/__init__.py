@@ -1,0 +1,1 @@
+"""Reproduce the tables and the figure of the tropical convolution paper."""
