@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.nn.reference import LAYERS, assert_same_gradients, autograd_conv, numpy_conv, sample
+from tropc import TropcError
 from tropc.backends.targets import TARGETS
 from tropc.backends.training.kernel import build
 from tropc.ir.training import Convolution, Variant
@@ -151,5 +152,12 @@ def test_new_sizes_and_thread_counts_need_no_new_kernel():
 def test_a_large_layer_has_a_task_for_each_of_pytorchs_threads(batch, threads):
     torch.set_num_threads(threads)
     conv = Convolution("max", "sum", (1, 1), (1, 1), (1,) * 4, 1, None)
-    x, w = torch.empty(batch, 32, 128, 32), torch.empty(32, 32, 3, 3)
-    assert compiled.Compiled(conv, x, w, None, compiled.target())._plan.tasks == threads
+    x, w = torch.zeros(batch, 32, 128, 32), torch.zeros(32, 32, 3, 3)
+    assert compiled.Compiled.suiting(conv, x, w, None, backward=False).plan.tasks == threads
+
+
+def test_a_traced_layer_refuses_what_would_overrun_its_kernel():
+    x, w = torch.zeros(1, 2, 5), torch.zeros(3, 2, 3)
+    for operands in ((x[:, :1], w), (x[..., :2], w), (x, w.half())):
+        with pytest.raises(TropcError, match="do not fit"):
+            torch.ops.tropc.conv(*operands, None, "max", "sum", [1], [1], [0, 0], 1, None)

@@ -39,3 +39,8 @@ def test_the_meter_sees_a_temporary():
 def test_a_step_holds_less_than_a_byte_for_every_two_sums(operation, left, right, settings):
     operands = [torch.rand(shape, requires_grad=True) for shape in (left, right)]
     assert peak_bytes(lambda: operation(*operands, **settings).sum().backward()) < SUMS // 2
+
+
+def test_one_long_dot_product_is_not_repeated_in_every_lane():
+    a = torch.rand(1 << 22)
+    assert peak_bytes(lambda: tropical_matmul(a, a)) < 16 * a.nbytes

@@ -1,6 +1,7 @@
 """Measure tropc beside its peers and the add+max limit, and print the tables of docs/benchmarks.md."""
 
 import argparse
+import operator
 import os
 import platform
 import statistics
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tools.benchmark import arm_model, whole_models
+from tools.benchmark import arm_model, training, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
@@ -24,7 +25,8 @@ from tools.benchmark.workloads import MEMORY_BOUND, MM_VARIANTS, STANDARD, Workl
 from tropc.runtime import host
 from tropc.runtime.manifest import read_manifest
 
-ROUNDS = 41
+ROUNDS, TRAINING_ROUNDS = 41, 15
+CORES = os.sched_getaffinity(0)
 PYTHON, C, ORDINARY, NO_NAN = "tropc", "tropc from C", "ordinary", "IREE no-NaN"
 # The default x86 bundle, and each of its builds alone.
 X86_CPUS = {"x86": None, "AVX2": "haswell", "SSE2": "core2"}
@@ -167,6 +169,31 @@ def models_section(options: argparse.Namespace) -> None:
         print(f"\nResNet-18 with F.unfold layers compiles in {seconds:.0f} s and {peak / 1e9:.1f} GB")
 
 
+def training_section(options: argparse.Namespace) -> None:
+    def row(name: str) -> list[str]:
+        (ours, theirs), (ours_2, theirs_2) = (
+            training.step_seconds(training.CASES[name], threads, TRAINING_ROUNDS) for threads in (1, 2)
+        )
+        times = [
+            f"{ours * 1e3:.2f}",
+            f"{theirs * 1e3:.2f}",
+            f"{ours / theirs:.2f}",
+            f"{ours_2 / theirs_2:.2f}",
+        ]
+        return [name, *times, *(f"{extra / 1e6:.1f}" for extra in training.step_bytes(name))]
+
+    os.sched_setaffinity(0, CORES)
+    header = ["", "ms", "Ordinary ms", "Ratio", "Ratio, 2 threads", "MB", "Ordinary MB"]
+    print_table("One training step", header, map(row, training.CASES))
+    ratios = {
+        name: operator.truediv(*training.step_seconds(case, 1, TRAINING_ROUNDS // 3))
+        for name, case in training.irregular_cases(options.seed, 40).items()
+    }
+    slowest = sorted(ratios, key=ratios.__getitem__, reverse=True)[:3]
+    title = f"40 irregular layers, seed {options.seed}: median ratio {statistics.median(ratios.values()):.2f}"
+    print_table(title, ["Slowest", "Ratio"], ([name, f"{ratios[name]:.2f}"] for name in slowest))
+
+
 SECTIONS = {
     "peers": peers_section,
     "builds": builds_section,
@@ -174,6 +201,7 @@ SECTIONS = {
     "arm": arm_section,
     "compile": compile_section,
     "models": models_section,
+    "training": training_section,
 }
 
 
@@ -183,8 +211,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=2027, help="draws the irregular layers")
     parser.add_argument("--models", nargs="+", type=Path, default=[], help="more ONNX files to time")
     options = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in options.only:
+        os.sched_setaffinity(0, {max(CORES)})
         SECTIONS[name](options)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from tropc.backends.selection import native_target
 from tropc.backends.targets import Target
 from tropc.ir.training import Convolution, Operands, Variant
 from tropc.nn import kernel_cache
-from tropc.passes.strips import plan_strips
+from tropc.passes.strips import Plan, plan_strips
 
 # Added to a finite weight, a smaller input cannot round to infinity.
 _LARGEST_INPUT = 1e30
@@ -24,7 +25,8 @@ _plan = functools.lru_cache(maxsize=256)(plan_strips)
 @functools.cache
 def target() -> Target | None:
     """What to compile for, if kernels can run here."""
-    return native_target() if torch.backends.openmp.is_available() else None
+    native = native_target()
+    return native if native and hasattr(ctypes.CDLL(None), "GOMP_parallel") else None
 
 
 @functools.cache
@@ -41,65 +43,82 @@ def _range(values: Tensor) -> tuple[float, float]:
     return low.item(), high.item()
 
 
+def _is_exact(conv: Convolution, x: Tensor, weight: Tensor, scale: Tensor | None, *, backward: bool) -> bool:
+    """The kernels' min and max drop NaN, and they take a sum at the window's identity for a skipped tap."""
+    (x_low, x_high), (w_low, w_high) = _range(x), _range(weight)
+    fill = conv.fill if any(conv.pads) else 0
+    if any(map(math.isnan, (x_low + w_high, x_high + w_low, fill + w_low, fill + w_high))):
+        return False
+    # A factor of 0 makes NaN of an empty window, which only a sum would keep.
+    if scale is not None and not (
+        math.isfinite(sum(_range(scale))) and (conv.channel == "sum" or scale.all())
+    ):
+        return False
+    if not (backward and conv.masks):
+        return True
+    unbeatable = w_high == math.inf if conv.window == "max" else w_low == -math.inf
+    return max(-x_low, x_high, abs(conv.pad_value or 0)) < _LARGEST_INPUT and not unbeatable
+
+
 def _summed(copies: Tensor) -> Tensor:
     return copies[0] if len(copies) == 1 else copies.sum(0)
 
 
+@dataclass(frozen=True)
 class Compiled:
-    """For float32 tensors on the CPU that are not empty."""
+    conv: Convolution
+    x: Tensor
+    weight: Tensor
+    scale: Tensor | None
+    plan: Plan
+    target: Target
 
-    def __init__(
-        self, conv: Convolution, x: Tensor, weight: Tensor, scale: Tensor | None, target: Target
-    ) -> None:
-        self._conv, self._target = conv, target
-        self._x, self._weight = x.contiguous(), weight.contiguous()
-        self._scale = None if scale is None else scale.contiguous()
-        self._plan = _plan(conv, x.shape, weight.shape, target.unit, torch.get_num_threads())
-
-    def is_exact(self, *, backward: bool) -> bool:
-        """The kernels' min and max drop NaN, and they take a sum at the window's identity for a skipped tap."""
-        conv, (x_low, x_high), (w_low, w_high) = self._conv, _range(self._x), _range(self._weight)
-        fill = conv.fill if any(conv.pads) else 0
-        if any(map(math.isnan, (x_low + w_high, x_high + w_low, fill + w_low, fill + w_high))):
-            return False
-        # A factor of 0 makes NaN of an empty window, which only a sum would keep.
-        if self._scale is not None and not (
-            math.isfinite(sum(_range(self._scale))) and (conv.channel == "sum" or self._scale.all())
-        ):
-            return False
-        if not (backward and conv.masks):
-            return True
-        unbeatable = w_high == math.inf if conv.window == "max" else w_low == -math.inf
-        return max(-x_low, x_high, abs(conv.pad_value or 0)) < _LARGEST_INPUT and not unbeatable
+    @classmethod
+    def suiting(
+        cls, conv: Convolution, x: Tensor, weight: Tensor, scale: Tensor | None, *, backward: bool
+    ) -> "Compiled | None":
+        """None where plain PyTorch must do the work."""
+        if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and (machine := target())):
+            return None
+        x, weight, scale = x.contiguous(), weight.contiguous(), None if scale is None else scale.contiguous()
+        plan = _plan(conv, x.shape, weight.shape, machine.unit, torch.get_num_threads())
+        if plan is None or not _is_exact(conv, x, weight, scale, backward=backward):
+            return None
+        return cls(conv, x, weight, scale, plan, machine)
 
     def evaluate(self, bias: Tensor | None) -> Tensor:
-        y = self._x.new_empty(self._conv.output_shape(self._x.shape, self._weight.shape))
+        y = self.x.new_empty(self.conv.output_shape(self.x.shape, self.weight.shape))
         self._run(y=y, bias=y.new_zeros(y.shape[1]) if bias is None else bias.contiguous())
         return y
 
     def gradients(self, upstream: Tensor, to_input: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Gradients that are not wanted, the input's or a missing scale's, are empty."""
-        x, weight, tasks = self._x, self._weight, self._plan.tasks
-        to_x = x.new_zeros((self._plan.input_copies, *x.shape) if to_input else (1, 0))
+        x, weight, tasks = self.x, self.weight, self.plan.tasks
+        to_x = x.new_zeros((self.plan.input_copies, *x.shape) if to_input else (1, 0))
         to_weight = x.new_zeros(tasks, *weight.shape)
-        to_scale = x.new_zeros((1, 0) if self._scale is None else (tasks, *self._scale.shape))
+        to_scale = x.new_zeros((1, 0) if self.scale is None else (tasks, *self.scale.shape))
         self._run(y=upstream.contiguous(), to_x=to_x, to_weight=to_weight, to_scale=to_scale)
         return _summed(to_x), _summed(to_weight), _summed(to_scale)
 
     def _run(self, **tensors: Tensor) -> None:
-        conv, plan, backward = self._conv, self._plan, "to_x" in tensors
+        conv, plan, backward = self.conv, self.plan, "to_x" in tensors
         variant = Variant(
-            *(conv.window, conv.channel, conv.masks, self._scale is not None),
-            *(math.prod(self._weight.shape[2:]) == 1, *plan.tile),
+            window=conv.window,
+            channel=conv.channel,
+            masks=conv.masks and backward,
+            scaled=self.scale is not None,
+            single_tap=math.prod(self.weight.shape[2:]) == 1,
+            points=plan.tile[0],
+            outputs=plan.tile[1],
             backward=backward,
             to_input=backward and tensors["to_x"].numel() > 0,
         )
-        tensors |= {"scratch": self._x.new_empty(plan.scratch), "x": self._x, "weight": self._weight}
+        tensors |= {"scratch": self.x.new_empty(plan.scratch), "x": self.x, "weight": self.weight}
         operands = Operands(
             plan=plan.record.ctypes.data,
-            scale=0 if self._scale is None else self._scale.data_ptr(),
+            scale=0 if self.scale is None else self.scale.data_ptr(),
             **{name: tensor.data_ptr() for name, tensor in tensors.items()},
         )
         # A team of another size than PyTorch's would make OpenMP stop and start threads.
         threads = 1 if plan.tasks == 1 else torch.get_num_threads()
-        _parallel_region()(kernel_cache.load(variant, self._target), _Addresses(*operands), threads, 0)
+        _parallel_region()(kernel_cache.load(variant, self.target), _Addresses(*operands), threads, 0)

@@ -80,8 +80,9 @@ def _library(variant: Variant, target: Target) -> bytes:
 @functools.cache
 def load(variant: Variant, target: Target) -> int:
     """The kernel's address. It is loaded from memory, so that what runs is what was checked."""
+    library = _library(variant, target)
     # The descriptor stays open: the loader knows libraries by path, so the number must not come round again.
     descriptor = os.memfd_create(ENTRY_POINT)
     path = Path(f"/proc/self/fd/{descriptor}")
-    path.write_bytes(_library(variant, target))
+    path.write_bytes(library)
     return ctypes.c_void_p.from_buffer(ctypes.CDLL(str(path))[ENTRY_POINT]).value or 0

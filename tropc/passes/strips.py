@@ -20,6 +20,10 @@ _CACHE_BYTES, _UNCACHED_COST = 1 << 19, 0.15
 _SMALLEST_TASK = 20_000
 # With this many items each, threads are even enough without splitting an item.
 _EVEN_SHARE = 4
+# In floats, for one task.
+_AFFORDABLE_SCRATCH, _SCRATCH_PER_ELEMENT = 1 << 25, 8
+
+Share = tuple[int, int, int, int]  # the first strip and the end, then the same for groups
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,10 @@ class _Side:
         """Odd, so that channels fall in different cache sets. A run's surplus lands just after its plane."""
         return (self.positions + (not self.whole)) | 1
 
+    @property
+    def vectors(self) -> int:
+        return _round_up(self.channels, self.tile[1]) * self.plane + 1
+
     def packing(self, lanes: int, slot_table: int) -> tuple[Packing, np.ndarray]:
         strides, row = row_major_strides(self.box), math.prod(self.size[1:])
         joined = self.channels if self.whole else 1
@@ -86,7 +94,7 @@ class _Side:
             first=(top - self.corner[0]) * row,
             step=self.step * row,
             plane=self.plane * lanes,
-            size=(_round_up(self.channels, self.tile[1]) * self.plane + 1) * lanes,
+            size=self.vectors * lanes,
             slot_table=slot_table,
         )
         return packing, np.concatenate([slots, surplus]) * lanes
@@ -129,13 +137,12 @@ class _Layer:
 
     def block_cost(self, strips: int) -> float:
         x, y = self.sides(strips)
-        vectors = x.channels * x.plane + y.channels * y.plane
+        vectors = x.vectors + y.vectors
         pairs = (y.positions + _LANE_SUM_COST) * y.channels * math.prod(self.weight_shape[1:])
         doublings = max(0, math.log2(vectors * self.unit.bytes / _CACHE_BYTES))
         return (pairs + _PACKING_COST * vectors) * (1 + _UNCACHED_COST * doublings)
 
-    def shares(self, strips: int, threads: int) -> list[tuple[int, int, int, int]]:
-        """Each task's strips and groups."""
+    def shares(self, strips: int, threads: int) -> list[Share]:
         batch, groups, lanes = self.x_shape[0], self.conv.group, self.unit.lanes
         blocks = -(-batch * strips // lanes)
         threads = max(1, min(threads, int(blocks * groups * self.block_cost(strips) / _SMALLEST_TASK)))
@@ -166,46 +173,51 @@ class _Layer:
         return min(sorted({-(-height // -(-height // strips)) for strips in wanted}), key=cost)
 
 
+def _tasks(shares: Sequence[Share], strips: int, x_size: int) -> tuple[list[Task], int]:
+    """The tasks, and how many copies of the input's gradient they need: the most that share a sample."""
+    samples = [(group, first // strips, (end - 1) // strips) for first, end, group, _ in shares]
+    copies = max(
+        sum(other == group and start <= last for other, start, _ in samples[index:])
+        for index, (group, _, last) in enumerate(samples)
+    )
+    return [Task(*share, index % copies * x_size) for index, share in enumerate(shares)], copies
+
+
 def plan_strips(
     conv: Convolution, x_shape: Shape, weight_shape: Shape, unit: VectorUnit, threads: int
-) -> Plan:
+) -> Plan | None:
+    """None if the lanes would be so empty that they waste much memory, as for one long dot product."""
     layer, lanes = _Layer(conv, x_shape, weight_shape, unit).without_leading_units(), unit.lanes
-    strips = layer.best_strips(threads)
+    strips, kernel = layer.best_strips(threads), layer.weight_shape[2:]
     x, y = layer.sides(strips)
+    # The input, its gradient, the output, and a vector for each weight and factor that a tile reads.
+    scratch = (2 * x.vectors + y.vectors + y.tile[1] * (math.prod(kernel) + 1)) * lanes
+    elements = math.prod(x_shape) + math.prod(conv.output_shape(x_shape, weight_shape))
+    if scratch > max(_AFFORDABLE_SCRATCH, _SCRATCH_PER_ELEMENT * elements):
+        return None
+    tasks, copies = _tasks(layer.shares(strips, threads), strips, math.prod(x_shape))
 
-    shares = layer.shares(strips, threads)
-    sharing = max(
-        sum(
-            other[2] == share[2] and other[0] // strips <= (share[1] - 1) // strips
-            for other in shares[index:]
-        )
-        for index, share in enumerate(shares)
-    )
-    tasks = [Task(*share, index % sharing * math.prod(x_shape)) for index, share in enumerate(shares)]
-
-    strides, kernel = np.array(row_major_strides(x.box)), layer.weight_shape[2:]
+    strides = np.array(row_major_strides(x.box))
     origins = _grid(y.box, strides * layer.conv.strides) * lanes
     origins = np.pad(origins, (0, y.positions - len(origins)))
     offsets = _grid((x.channels, *kernel), (x.plane, *strides * layer.conv.dilations)) * lanes
     tables = [origins, offsets, np.ravel(tasks)]
     starts = list(itertools.accumulate(map(len, tables), initial=len(Sizes._fields + 2 * Packing._fields)))
-    x_packing, x_slots = x.packing(lanes, starts[-1])
-    y_packing, y_slots = y.packing(lanes, starts[-1] + len(x_slots))
-
-    # The input, its gradient, the output, and a vector for each weight and factor that a tile reads.
-    scratch = 2 * x_packing.size + y_packing.size + y.tile[1] * (math.prod(kernel) + 1) * lanes
+    x_packing, x_slots = x.packing(lanes, starts[3])
+    y_packing, y_slots = y.packing(lanes, starts[3] + len(x_slots))
     sizes = Sizes(
-        *(
-            conv.group,
-            x.channels,
-            y.channels,
-            math.prod(kernel),
-            y.positions // y.tile[0],
-            strips,
-            len(tasks),
-            scratch,
-        ),
-        *(np.float32(conv.fill).view(np.int32), *starts[:-1]),
+        groups=conv.group,
+        channels=x.channels,
+        outputs=y.channels,
+        taps=math.prod(kernel),
+        points=y.positions // y.tile[0],
+        strips=strips,
+        tasks=len(tasks),
+        scratch=scratch,
+        fill=np.float32(conv.fill).view(np.int32),
+        origin_table=starts[0],
+        offset_table=starts[1],
+        task_table=starts[2],
     )
     record = np.concatenate([sizes, x_packing, y_packing, *tables, x_slots, y_slots], dtype=np.int64)
-    return Plan(record, y.tile, len(tasks), len(tasks) * scratch, sharing)
+    return Plan(record, y.tile, len(tasks), len(tasks) * scratch, copies)
