@@ -11,7 +11,8 @@ VARIANT = Variant("max", "sum", True, False, False, 2, 4, backward=False, to_inp
 SCRIPT = """
 import sys, torch
 from tropc.nn.functional import tropical_conv
-print(tropical_conv(torch.tensor([[1.0, 5.0, 2.0]]), torch.tensor([[[0.0, 1.0]]])).tolist(), "tvm" in sys.modules)
+y = tropical_conv(torch.tensor([[1.0, 5.0, 2.0]]), torch.tensor([[[0.0, 1.0]]]))
+print(y.tolist(), "tvm" in sys.modules)
 """
 
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
 from tools.benchmark.timing import Loop, median_seconds, python_loop
 from tools.benchmark.workloads import MEMORY_BOUND, MM_VARIANTS, STANDARD, Workload, irregular
+from tools.markdown import print_table
 from tropc.runtime import host
 from tropc.runtime.manifest import read_manifest
 
@@ -65,12 +66,6 @@ def measure(
     seconds = median_seconds(loops, ROUNDS)
     np.testing.assert_array_equal(from_c.result, call())
     return Result(workload, seconds, probe_pairs / seconds["limit"])
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
-        print("| " + " | ".join(row) + " |", flush=True)
 
 
 def microseconds(seconds: float | None) -> str:

@@ -56,14 +56,16 @@ class Case:
 
 
 def _first_layer(workload: workloads.Workload, batch: int = BATCH) -> Case:
-    assert isinstance(layer := workload.layers[0], TropicalConv)
+    layer = workload.layers[0]
+    assert isinstance(layer, TropicalConv)
     return Case((batch, *workload.input_shape[1:]), layer)
 
 
 def _standard_cases() -> dict[str, Case]:
     named = {workload.name: workload for workload in workloads.STANDARD}
     l2 = _first_layer(named["L2"])
-    assert isinstance(layer := l2.layer, TropicalConv)
+    layer = l2.layer
+    assert isinstance(layer, TropicalConv)
     return {
         **{f"L2 {w}/{c}": replace(l2, layer=replace(layer, window=w, channel=c)) for w, c in KINDS},
         "L2 in 1D: 1024, k9": Case((BATCH, 32, 1024), replace(layer, kernel=(9,), padding=4)),

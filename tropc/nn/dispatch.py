@@ -9,7 +9,7 @@ from tropc.nn.plain import Plain
 
 
 def _check_operands(conv: Convolution, x: Tensor, weight: Tensor, *others: Tensor | None) -> None:
-    """A traced model skips the layers' own checks, and a kernel would read past an operand that is too small."""
+    """A traced model skips the layers' own checks, and a kernel would read past too small an operand."""
     operands = [weight, *(other for other in others if other is not None)]
     if not (
         x.ndim == weight.ndim

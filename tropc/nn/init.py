@@ -58,8 +58,8 @@ def _spread(name: str, values: Tensor) -> float:
         raise TropcError(f"the input of layer {name!r} does not vary; calibrate on a batch of real samples")
     if spread > _LARGEST_SPREAD:
         raise TropcError(
-            f"activations reach {spread:.0e} at layer {name!r}, too large to train; put a batch norm or a layer "
-            "with channel='min' or 'max' in place of some of the sums before it"
+            f"activations reach {spread:.0e} at layer {name!r}, too large to train; put a batch norm or "
+            "a layer with channel='min' or 'max' in place of some of the sums before it"
         )
     return spread
 

@@ -1,7 +1,7 @@
 """The gradients of one group, from its packed input and the packed gradient of its output.
 
 Winners are found again, so the forward pass saves nothing. Where channels are summed, every window has a
-winner, and whole vectors are routed under masks. Otherwise an output element has only one, and is routed alone.
+winner, and whole vectors are routed under masks. Otherwise an output element has one, routed alone.
 """
 
 import math

@@ -44,7 +44,7 @@ class Strips:
     def _squares(
         self, tensor: TirBuffer, group: Expr
     ) -> Iterator[tuple[list[tuple[Expr, Expr]], list[Expr]]]:
-        """For each square of lanes by lanes: the address and mask of its rows, and the slots of its columns."""
+        """For each square of lanes by lanes: its rows' addresses and masks, and its columns' slots."""
         code, packing, lanes = self._code, self._packing, self._code.lanes
         with code.loop(0, packing.runs) as run, code.loop(0, packing.length, lanes) as along:
             at = code.bind((group * packing.runs + run) * packing.extent + along)

@@ -78,7 +78,7 @@ class Tile:
 
     @contextmanager
     def taps(self, channel: Expr, start: int) -> Iterator[tuple[Expr, Vector]]:
-        """A channel's taps from `start` on, numbered through the whole filter: as a scalar, and in every lane."""
+        """A channel's taps from `start` on, numbered through the filter: as a scalar, and in every lane."""
         frame, code = self._frame, self._frame.code
         first = code.bind(channel * frame.taps)
         # Counted, because LLVM would repeat a slow broadcast at every use.
