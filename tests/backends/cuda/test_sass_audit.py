@@ -1,16 +1,21 @@
 """The audit of device code finds multiplies on data, and passes those that compute addresses."""
 
+import shutil
 from functools import cache
 
 import pytest
 
+from tests.models import parse
 from tropc.backends.cuda import nvrtc, sass
 from tropc.backends.cuda.audit import audit_images
 from tropc.backends.cuda.flow import audit_steps
 from tropc.backends.cuda.kernel_statistics import kernel_statistics
 from tropc.backends.cuda.ptx_steps import ptx_steps
 from tropc.backends.cuda.sass_steps import sass_steps
+from tropc.backends.targets import CUDA
+from tropc.cli import output
 from tropc.errors import TropcError
+from tropc.inspection import audit_bundle
 
 IMAGES = ["sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_100", "sm_121", "compute_75", "compute_90"]
 HELPERS = """
@@ -19,6 +24,7 @@ __device__ __noinline__ int product(int a, int b) { return a * b; }
 __device__ __noinline__ int outer(int a, int b) { return product(a, b) + 1; }
 __device__ __noinline__ float larger_sum(float a, float b) { return fmaxf(a + b, a); }
 """
+INDEX_UNDER_DATA = "PRMT R3, R5, 0x7610, R0; VIADD R3, R3, 0x200"
 ROLLED = '_Pragma("unroll 1")'
 MULTIPLYING = {
     "floats": "f[i] = f[i] * f[i + 1];",
@@ -133,6 +139,17 @@ def audit_sass(text):
         ('STL [R1+0x4], R5; STL [R1], R0; LDL R2, [R1+0x4] (*"SpillRefill"*); IMAD R2, R2, 0x7, RZ', False),
         ("STL [R1+0x4], R0; LDL.64 R2, [R1]; IMAD R2, R3, 0x7, RZ", True),
         ("STL [R1+0x4], R5; STL [R6], R0; LDL R2, [R1+0x4]; IMAD R2, R2, 0x7, RZ", True),
+        ("@P0 MOV R0, R5; @P1 IMAD R2, R0, 0x7, RZ; @P2 LDS R2, [R2]; STS [R5], R2", False),
+        ("@P0 MOV R0, R5; @P1 IMAD R2, R0, 0x7, RZ; @P2 LDS R3, [R2]; STS [R5], R2", True),
+        ("PRMT R3, R0, 0x5410, R5; IDP.2A.LO.U16.U8 R2, R3, R6, RZ; @P0 EXIT; STS [R2], R0", False),
+        ("PRMT R3, R0, 0x5410, R5; IDP.2A.LO.U16.U8 R2, R3, R6, RZ; @P0 EXIT; STS [R2], R2", True),
+        (f"{INDEX_UNDER_DATA}; LOP3.LUT R2, R3, 0xffff, RZ, 0xc0, !PT; IMAD R2, R2, 0x7, RZ", False),
+        (f"{INDEX_UNDER_DATA}; LOP3.LUT R2, R3, 0x1ffff, RZ, 0xc0, !PT; IMAD R2, R2, 0x7, RZ", True),
+        (f"{INDEX_UNDER_DATA}; PRMT R2, R3, 0x9910, RZ; IMAD R2, R2, 0x7, RZ", False),
+        (f"{INDEX_UNDER_DATA}; PRMT R2, RZ, 0x0060, R3; IMAD R2, R2, 0x7, RZ", True),
+        (f"{INDEX_UNDER_DATA}; SHF.R.U32.HI R2, RZ, 0x10, R3; IMAD R2, R2, 0x7, RZ", True),
+        ("PRMT R3, R0, 0x7610, R5; SHF.R.U32.HI R2, RZ, 0x10, R3; IMAD R2, R2, 0x7, RZ", False),
+        ("PRMT R3, R0, 0x7610, R5; VIADD R3, R3, 0x9; PRMT R2, R3, 0x7732, RZ; IMAD R2, R2, 0x7, RZ", True),
         ("EXIT; IMAD R2, R4, R5, RZ", True),
     ],
 )
@@ -170,3 +187,20 @@ def test_statistics_find_the_hot_loop_and_spills(image):
     assert 0.85 < roomy.tropical_share < 1
     assert cramped.registers <= 40 and roomy.registers > 48
     assert cramped.stack_bytes and cramped.local_accesses and not roomy.spills
+
+
+def test_a_bundle_is_audited_as_its_library_is_now(build):
+    text = "m (float[N,40] x) => (float[N,40] y) {{ z = Neg (x)  y = {} (x, z) }}"
+    bundle, multiplying = (build(parse(text.format(op)), "cuda") for op in ("Max", "Mul"))
+    report = audit_bundle(bundle)
+    assert report["passed"] and report["multiplication_free"]
+    assert {kernel["name"] for kernel in report["kernels"]} == {f"net_kernel0_{each}" for each in CUDA.images}
+    assert "no kernel multiplies or divides data" in str(list(output.audited(report))[-1])
+    assert "only ordinary layers" in str(list(output.audited(audit_bundle(multiplying)))[-1])
+
+    shutil.copy(multiplying / "libnet.so", bundle)
+    report = audit_bundle(bundle)
+    assert not report["unchanged"] and len(report["failures"]) == len(CUDA.images)
+    shutil.copy(build(parse(text.format("Max")), "x86") / "libnet.so", bundle)
+    with pytest.raises(TropcError, match="holds no device code"):
+        audit_bundle(bundle)
