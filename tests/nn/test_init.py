@@ -2,11 +2,10 @@ import math
 
 import pytest
 import torch
-from torch import nn
 
-from examples.digits import split_digits
+from tools.deep_stacks import STACKS, held_out_accuracy
 from tropc import TropcError
-from tropc.nn import CompoundConv1d, ParallelConv1d, TropicalConv1d, TropicalConv2d, TropicalLinear
+from tropc.nn import CompoundConv1d, ParallelConv1d, TropicalConv1d, TropicalLinear
 from tropc.nn.init import calibrate_
 
 
@@ -15,22 +14,9 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize(
-    "kinds", [[("max", "max")] * 2, [("min", "sum"), ("max", "sum")], [("min", "max"), ("max", "min")]]
-)
-def test_twelve_layers_learn_digits(kinds):
-    images, held_images, labels, held_labels = map(torch.from_numpy, split_digits())
-    layers = [
-        TropicalConv2d(8 if depth else 1, 8, 3, padding=1, window=window, channel=channel)
-        for depth, (window, channel) in enumerate(kinds * 6)
-    ]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 64, 10))
-    optimizer = torch.optim.Adam(calibrate_(model, images[:256], lr=0.005))
-    for batch in torch.randint(len(images), (80, 64)):
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
-        optimizer.step()
-    assert (model(held_images).argmax(1) == held_labels).float().mean() > 0.92
+@pytest.mark.parametrize("name", STACKS)
+def test_twelve_layers_learn_digits(name):
+    assert held_out_accuracy(STACKS[name], seed=0, calibrated=True) > 0.92
 
 
 @pytest.mark.parametrize(

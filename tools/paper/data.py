@@ -61,10 +61,8 @@ def _download(source: Source, path: Path, progress: Progress) -> None:
             urllib.request.urlopen(source.url, timeout=_TIMEOUT_SECONDS) as response,
             replacing(path) as staged,
         ):
-            task, digest = (
-                progress.add_task(f"Downloading {path.name}", total=response.length),
-                hashlib.sha256(),
-            )
+            size, digest = int(response.headers.get("Content-Length", 0)), hashlib.sha256()
+            task = progress.add_task(f"Downloading {path.name}", total=size or None)
             with staged.open("wb") as file:
                 while chunk := response.read(_CHUNK_BYTES):
                     digest.update(chunk)
@@ -90,16 +88,16 @@ def _cifar_archive(path: Path) -> list[Split]:
     return [Split.of(rows[:, 1:].reshape(-1, *_CIFAR_IMAGE), rows[:, 0]) for rows in records]
 
 
-def _cifar_pictures(root: Path) -> list[Split]:
+def _cifar_pictures(path: Path) -> list[Split]:
     """As `train/CLASS/*.png` and `test/CLASS/*.png`. The official labels are in alphabetical order too."""
 
     def split(folder: Path) -> Split:
-        paths = sorted(folder.glob("*/*.png"))
-        pixels = np.stack([np.asarray(Image.open(path).convert("RGB")) for path in paths])
-        _, labels = np.unique([path.parent.name for path in paths], return_inverse=True)
+        files = sorted(folder.glob("*/*.png"))
+        pixels = np.stack([np.asarray(Image.open(file).convert("RGB")) for file in files])
+        _, labels = np.unique([file.parent.name for file in files], return_inverse=True)
         return Split.of(pixels.transpose(0, 3, 1, 2), labels)
 
-    return [split(root / part) for part in ("train", "test")]
+    return [split(path / part) for part in ("train", "test")]
 
 
 def load(name: str, folder: Path, progress: Progress) -> list[Split]:

@@ -5,9 +5,10 @@ transposes a block of strips into scratch memory, so that every position is one 
 dilation and padding then amount to tables of positions, and every size is a run-time argument.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from tropc.ir.operations import REDUCER_IDENTITY, Reducer
 
 ENTRY_POINT = "tropc_train"
 
@@ -16,8 +17,8 @@ ENTRY_POINT = "tropc_train"
 class Convolution:
     """The attributes of a TropicalConv node. Without `masks`, an infinite weight is an ordinary number."""
 
-    window: str
-    channel: str
+    window: Reducer
+    channel: Reducer
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: tuple[int, ...]
@@ -28,8 +29,7 @@ class Convolution:
     @property
     def fill(self) -> float:
         """What padding holds. The window's identity never wins."""
-        identity = -math.inf if self.window == "max" else math.inf
-        return identity if self.pad_value is None else self.pad_value
+        return REDUCER_IDENTITY[self.window] if self.pad_value is None else self.pad_value
 
     @property
     def ignores_padding(self) -> bool:
@@ -49,8 +49,8 @@ class Convolution:
 class Variant:
     """All that a kernel is compiled for."""
 
-    window: str
-    channel: str
+    window: Reducer
+    channel: Reducer
     masks: bool
     scaled: bool
     single_tap: bool

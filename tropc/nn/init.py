@@ -43,7 +43,9 @@ def _favouring(weight: Tensor, window: str | None, channel: str) -> Tensor:
         return values
     lead = _LEAD if window == "max" else -_LEAD
     outputs, channels, *kernel = weight.shape
-    centres = values[(..., *(size // 2 for size in kernel))]
+    centres = values
+    for size in kernel:
+        centres = centres.select(2, size // 2)
     each = torch.arange(outputs, device=weight.device)
     favourites = (each, each % channels)
     centres[favourites if channel == window else ...] = lead + math.copysign(INITIAL_SPREAD, lead)
@@ -85,7 +87,9 @@ def calibrate_(model: nn.Module, *samples: Tensor, lr: float) -> list[dict[str, 
         if isinstance(layer, TropicalLayer):
             for weight, reductions in zip(layer.weights, _reductions(layer), strict=True):
                 weight.copy_(weight.where(weight.isinf(), spread * _favouring(weight, *reductions)))
-            scales.update(dict.fromkeys([*layer.weights, layer.bias], spread))
+            scales.update(
+                dict.fromkeys([*layer.weights, *([] if layer.bias is None else [layer.bias])], spread)
+            )
         else:
             scales[layer.weight.div_(spread)] = 1 / spread
 
@@ -96,7 +100,7 @@ def calibrate_(model: nn.Module, *samples: Tensor, lr: float) -> list[dict[str, 
         by_feature = output.movedim(output.ndim + 1 - layer.weights[0].ndim, -1)
         rows = by_feature.reshape(-1, len(layer.bias))
         mean = rows.where(rows.isfinite(), math.nan).nanmean(0).nan_to_num()
-        layer.bias -= mean
+        layer.bias.sub_(mean)
         by_feature -= mean
 
     with ExitStack() as hooks:

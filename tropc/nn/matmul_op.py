@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from tropc.ir.operations import Reducer
 from tropc.ir.training import Convolution
 from tropc.nn import dispatch
+
+Axes = Sequence[list[int]]
 
 
 class _Product:
@@ -31,11 +34,11 @@ class _Product:
         samples = [axis for axis in axes if axis not in groups + outputs]
         self._shape = (*torch.broadcast_shapes(source.shape, weight.shape)[:-1], 1)
         self._result_axes = (samples, groups + outputs, [inner])
-        self._source_axes = (samples, [*groups, *outputs, inner], [])
-        self._weight_axes = (groups + outputs, [*samples, inner], [])
+        self._source_axes: Axes = (samples, [*groups, *outputs, inner], [])
+        self._weight_axes: Axes = (groups + outputs, [*samples, inner], [])
 
-        count = math.prod(source.shape[axis] for axis in groups)
-        self._conv = Convolution(reduce, reduce, (1,), (1,), (0, 0), count, pad_value=None, masks=False)
+        count, reducer = math.prod(source.shape[axis] for axis in groups), cast(Reducer, reduce)
+        self._conv = Convolution(reducer, reducer, (1,), (1,), (0, 0), count, pad_value=None, masks=False)
         self._operands = _merge(source, self._source_axes), _merge(weight, self._weight_axes)
 
     def evaluate(self) -> Tensor:
@@ -66,13 +69,13 @@ def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return left[(None,) * (rank - left.ndim)], right[(None,) * (rank - right.ndim)]
 
 
-def _merge(values: Tensor, axes: Sequence[list[int]]) -> Tensor:
+def _merge(values: Tensor, axes: Axes) -> Tensor:
     """Make one axis of each list of axes."""
     shape = [math.prod(values.shape[axis] for axis in part) for part in axes]
     return values.permute([axis for part in axes for axis in part]).reshape(shape).contiguous()
 
 
-def _split(merged: Tensor, shape: Sequence[int], axes: Sequence[list[int]]) -> Tensor:
+def _split(merged: Tensor, shape: Sequence[int], axes: Axes) -> Tensor:
     """Undo `_merge`, as a view."""
     order = [axis for part in axes for axis in part]
     return merged.view([shape[axis] for axis in order]).movedim(list(range(len(order))), order)

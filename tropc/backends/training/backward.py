@@ -47,8 +47,8 @@ def _route_windows(frame: Frame, tile: Tile, channel: Expr) -> None:
             total = code.read(frame.lane_sums, at := lane_sum(tap - channel * frame.taps, output))
             for point, so_far in enumerate(to_x):
                 wins, share = winners[point, output].equals(number), shares[point, output]
-                total = wins.select(tile.add(share, total), total)
-                to_x[point] = wins.select(tile.add(share, so_far), so_far)
+                total = wins.select(total + share, total)
+                to_x[point] = wins.select(so_far + share, so_far)
             code.write(frame.lane_sums, at, total)
         if variant.to_input:
             # Last first, so that a point's repeat in the tail cannot undo it.

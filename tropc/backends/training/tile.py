@@ -61,8 +61,9 @@ class Frame:
 class Tile:
     def __init__(self, frame: Frame, filters: list[Expr], output: Expr, point: Expr) -> None:
         self._frame, self._output = frame, output
-        # Far apart: the gradients of neighbours go to the same places, and would wait for each other.
-        self._points = [point + i * frame.sizes.points for i in range(frame.variant.points)]
+        # Neighbours share their input. But their gradients go to the same places, and would wait there.
+        rows, apart = frame.variant.points, frame.variant.backward
+        self._points = [point + i * frame.sizes.points if apart else point * rows + i for i in range(rows)]
         self.filters = filters
         self.origins = [
             frame.code.bind(tir.load(frame.memory.plan, frame.sizes.origin_table + each))
@@ -72,7 +73,7 @@ class Tile:
         # Always 1, but the optimiser can neither fold it nor hoist it to where it would be spilled.
         self._one = frame.code.splat(tirx.Cast("float32", self.origins[0] >= 0))
 
-    def add(self, a: Vector, b: Vector) -> Vector:
+    def _add(self, a: Vector, b: Vector) -> Vector:
         """`a * 1 + b` is exactly `a + b`, and leaves the adders to the comparisons where they share pipes."""
         return a.intrinsic("llvm.fma", self._one, b) if self._frame.unit.spare_integer_pipes else a + b
 
@@ -106,7 +107,7 @@ class Tile:
         offset, depth = frame.offset(tap), frame.sizes.channels * frame.taps
         inputs = [code.read(frame.x, origin + offset) for origin in self.origins]
         weights = [code.splat(tir.load(frame.memory.weight, each * depth + tap)) for each in self.filters]
-        return {(point, output): self.add(inputs[point], weights[output]) for point, output in self.cells}
+        return {(point, output): self._add(inputs[point], weights[output]) for point, output in self.cells}
 
     def windows(
         self, channel: Expr, *, winners: bool = False
