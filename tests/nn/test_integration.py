@@ -83,6 +83,20 @@ def test_pickles_and_state_dicts(model, x):
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), y)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_results_can_be_changed_in_place(x, dtype):
+    layers = (
+        TropicalConv2d(2, 4, 3),
+        nn.ReLU(inplace=True),
+        TropicalLinear(6, 3, bias=False),
+        nn.ReLU(inplace=True),
+    )
+    model, sample = nn.Sequential(*layers).to(dtype), x[:1].to(dtype)
+    in_place = step(model, sample)
+    model[1].inplace = model[3].inplace = False
+    torch.testing.assert_close(in_place, step(model, sample))
+
+
 def test_channels_last(model, x):
     other = copy.deepcopy(model).to(memory_format=torch.channels_last)
     torch.testing.assert_close(step(other, x.to(memory_format=torch.channels_last)), step(model, x))

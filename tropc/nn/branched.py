@@ -41,10 +41,14 @@ class BranchedConv(WindowedLayer):
         weight = self.weights[0]
         for name in _LEARNED[self.factors] if isinstance(self.factors, str) else ():
             self.register_parameter(name, nn.Parameter(weight.new_empty(weight.shape[:2])))
-        self.reset_parameters()
+        self._reset_factors()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
+        if hasattr(self, "factors"):  # the base class resets before they exist
+            self._reset_factors()
+
+    def _reset_factors(self) -> None:
         if self.factors == "tied":
             nn.init.uniform_(self.alpha, 0, 1)
         elif self.factors == "learned":

@@ -30,7 +30,7 @@ class TropicalLayer(nn.Module):
         for name in self._weight_names:
             self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         self.register_parameter("bias", nn.Parameter(self.weights[0].new_empty(shape[0])) if bias else None)
-        TropicalLayer.reset_parameters(self)
+        self.reset_parameters()
 
     @property
     def weights(self) -> list[Tensor]:

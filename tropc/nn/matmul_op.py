@@ -43,7 +43,9 @@ class _Product:
 
     def evaluate(self) -> Tensor:
         y = dispatch.evaluate(self._conv, *self._operands, None, None)
-        return _split(y, self._shape, self._result_axes).reshape(_result_shape(self._a, self._b)).contiguous()
+        result = y.new_empty(_result_shape(self._a, self._b))
+        result.view(self._shape).copy_(_split(y, self._shape, self._result_axes))
+        return result
 
     def gradients(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
         merged = _merge(upstream.reshape(self._shape), self._result_axes)

@@ -25,7 +25,8 @@ class Plain:
     def evaluate(self, bias: Tensor | None) -> Tensor:
         batch, outputs, *size = self.conv.output_shape(self.x.shape, self.weight.shape)
         y = self._signed(self._contraction().evaluate())
-        y = y.view(outputs, batch, *size).transpose(0, 1).contiguous()
+        # Always a copy: autograd forbids changing in place a view that an operator returns.
+        y = y.view(outputs, batch, *size).transpose(0, 1).clone(memory_format=torch.contiguous_format)
         return y if bias is None else y.add_(bias.view(-1, *[1] * len(size)))
 
     def gradients(self, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
