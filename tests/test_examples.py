@@ -9,6 +9,7 @@ import numpy as np
 
 import tropc
 from examples.digits import split_digits
+from tests.conftest import reference_file
 from tropc.runtime import load
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -29,3 +30,11 @@ def test_the_committed_model_reads_digits(tmp_path):
     assert tropc.compile(EXAMPLES / "digits.onnx", output=tmp_path).multiplication_free
     assert np.mean(load(tmp_path)(images).argmax(1) == labels) > 0.95
     assert tropc.verify(tmp_path, EXAMPLES / "digits.onnx").passed
+
+
+def test_the_readmes_model_reads_mnist(tmp_path):
+    with np.load(reference_file("data/mnist.npz")) as mnist:
+        images, labels = mnist["x_test"][:, None].astype(np.float32) / 255, mnist["y_test"]
+    tropc.compile(EXAMPLES / "mnist.onnx", output=tmp_path)
+    assert np.mean(load(tmp_path)(images).argmax(1) == labels) > 0.965
+    assert tropc.verify(tmp_path, EXAMPLES / "mnist.onnx").passed
