@@ -21,7 +21,7 @@ from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Arithmetic, Convolution, Value
 from tropc.passes.fuse import fuse
 from tropc.passes.gpu import planning
-from tropc.passes.gpu.plans import Staged
+from tropc.passes.gpu.plans import Staged, Streamed
 from tropc.runtime import load
 
 CUDA = {"target": "cuda", "cpu": "sm_90"}
@@ -55,7 +55,7 @@ def test_every_range_of_batches_matches_the_formula(build, random, arbitrary_gpu
 
 def test_tiles_along_the_batch_and_tensors_without_one(build, random, arbitrary_gpu_plans, monkeypatch):
     arbitrary_gpu_plans()
-    monkeypatch.setattr(planning, "_MOST_ELEMENTS", 30 * 37)  # so 61 samples take three passes
+    monkeypatch.setattr(planning, "MAX_BUFFER_ELEMENTS", 30 * 37)  # so 61 samples take three passes
     model = parse(
         """m (float[N,37] x, float[37,22] v) => (float[N,9] y, float[37,22] doubled) {
             doubled = Add (v, v)
@@ -75,6 +75,23 @@ def test_tiles_along_the_batch_and_tensors_without_one(build, random, arbitrary_
 def test_a_model_with_nothing_to_compute(build):
     bundle = build(parse("m (float[0,3] x) => (float y) { y = Relu (x) }"), "cuda")
     assert load(bundle)(np.zeros((0, 3), np.float32)).shape == (0, 3)
+
+
+def test_wide_padding_around_a_narrow_slice_overflows_no_index(build):
+    settings = {"window": "max", "channel": "max", "pads": [300_000, 0, 300_000, 0], "strides": [100_000, 1]}
+    model = parse(
+        """m (float[1,1,10,10000] x) => (float y) {
+            narrow = Slice (x, start, stop, axis)
+            y = ai.tropc.TropicalConv <window="max", channel="max", pads=[300000,0,300000,0],
+                                       strides=[100000,1]> (narrow, w)
+        }""",
+        start=np.int64([0]),
+        stop=np.int64([2]),
+        axis=np.int64([3]),
+        w=(w := normal(2, 1, 2, 2)),
+    )
+    x = normal(1, 1, 10, 10000)
+    np.testing.assert_array_equal(load(build(model, **CUDA))(x), tropical_conv(x[..., :2], w, **settings))
 
 
 def test_long_reductions_take_two_launches(build):
@@ -98,6 +115,28 @@ def test_long_reductions_take_two_launches(build):
     )
     assert np.isfinite(y[1, 0])
     assert all(len(layer["kernels"]) >= 2 for layer in network.manifest.layers)
+
+
+def test_a_nan_leaves_the_rounding_of_its_neighbours_alone(build, monkeypatch):
+    """Tiles overlap at the end of an axis, so otherwise two threads would race to store different sums."""
+
+    def split_plan(fold, least_batch, gpu):
+        plans = (plan for plan in planning.plans_for(fold, least_batch, gpu) if isinstance(plan, Streamed))
+        return next(plan for plan in plans if plan.split == 4 and plan.tile.extents[fold.parallel[-1]] == 4)
+
+    w = normal(3, 40, 2)
+    w[0, 0, 0] = -np.inf
+    model = parse(
+        """m (float[1,40,12] x) => (float y) {
+            y = ai.tropc.TropicalConv <window="max", channel="sum"> (x, w)
+        }""",
+        w=w,
+    )
+    monkeypatch.setattr(planning, "best_plan", split_plan)
+    network, x = load(build(model, **CUDA)), normal(1, 40, 12)
+    want = network(x)
+    x[0, 1, [0, -1]] = want[..., [0, -1]] = np.nan
+    np.testing.assert_array_equal(network(x), want)
 
 
 def integer_products(folder, a, b, constant):
