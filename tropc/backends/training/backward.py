@@ -11,7 +11,7 @@ from tvm import tirx
 from tropc.backends import tir
 from tropc.backends.tir import Expr
 from tropc.backends.training.code import Register
-from tropc.backends.training.tile import NO_WINNER, Cell, Frame, Tile
+from tropc.backends.training.tile import NO_WINNER, Cell, Frame, Tile, every_tile
 from tropc.backends.vectors import Vector
 
 _NO_BETTER = {"max": tirx.LE, "min": tirx.GE}
@@ -105,20 +105,17 @@ def _route_element(frame: Frame, filter_number: Expr, origin: Expr, tap: Expr, s
 
 
 def _competing_channels(frame: Frame, group: Expr) -> None:
-    code, variant, sizes = frame.code, frame.variant, frame.sizes
-    with code.loop(0, sizes.outputs, variant.outputs) as output:
-        filters = frame.filters(group, output)
-        with code.loop(0, sizes.points) as point:
-            tile = Tile(frame, filters, output, point)
-            winners = code.local(len(tile.cells) * code.lanes, "int32")
-            for i, vector in enumerate(_winning_taps(frame, tile).values()):
-                code.write(winners, i * code.lanes, vector)
-            with code.loop(0, code.lanes) as lane:
-                for i, cell in enumerate(tile.cells):
-                    tap = code.bind(tirx.Cast("int64", tir.load(winners, i * code.lanes + lane)))
-                    with code.only_if(tap > NO_WINNER):
-                        share = code.bind(tir.load(frame.y, tile.slot(cell) + lane))
-                        _route_element(frame, filters[cell[1]], tile.origins[cell[0]] + lane, tap, share)
+    code = frame.code
+    with every_tile(frame, group) as tile:
+        winners = code.local(len(tile.cells) * code.lanes, "int32")
+        for i, vector in enumerate(_winning_taps(frame, tile).values()):
+            code.write(winners, i * code.lanes, vector)
+        with code.loop(0, code.lanes) as lane:
+            for i, cell in enumerate(tile.cells):
+                tap = code.bind(tirx.Cast("int64", tir.load(winners, i * code.lanes + lane)))
+                with code.only_if(tap > NO_WINNER):
+                    share = code.bind(tir.load(frame.y, tile.slot(cell) + lane))
+                    _route_element(frame, tile.filters[cell[1]], tile.origins[cell[0]] + lane, tap, share)
 
 
 def differentiate(frame: Frame, group: Expr) -> None:

@@ -131,3 +131,12 @@ class Tile:
                     winning[cell].set(beats.select(number, winning[cell].get()))
                 best[cell].set(so_far.apply(EXTREME[variant.window], value))
         return {cell: r.get() for cell, r in best.items()}, {cell: r.get() for cell, r in winning.items()}
+
+
+@contextmanager
+def every_tile(frame: Frame, group: Expr) -> Iterator[Tile]:
+    """Outputs are the outer loop, so that their weights stay in the first-level cache."""
+    with frame.code.loop(0, frame.sizes.outputs, frame.variant.outputs) as output:
+        filters = frame.filters(group, output)
+        with frame.code.loop(0, frame.sizes.points) as point:
+            yield Tile(frame, filters, output, point)
