@@ -10,8 +10,8 @@ import torch
 
 import tropc
 from tools.benchmark.cspnn.speed import processor_seconds
-from tools.benchmark.tables import microseconds, print_table
-from tools.benchmark.timing import python_loop
+from tools.benchmark.timing import microseconds, python_loop
+from tools.markdown import print_table
 from tropc.nn import CSPNN, CSPNNClassifier
 from tropc.runtime import load
 

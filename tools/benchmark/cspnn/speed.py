@@ -19,8 +19,8 @@ from tools.benchmark.cspnn import staged_peers
 from tools.benchmark.cspnn.reading import reading_loop
 from tools.benchmark.peers.calls import Call
 from tools.benchmark.peers.onnx_runtime import session_call
-from tools.benchmark.tables import microseconds, print_table
-from tools.benchmark.timing import Loop, median_seconds, python_loop
+from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
+from tools.markdown import print_table
 from tropc.nn import CSPNN
 from tropc.runtime import load
 
