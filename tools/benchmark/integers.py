@@ -17,9 +17,9 @@ import tropc
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import ordinary
-from tools.benchmark.tables import microseconds, print_table
-from tools.benchmark.timing import Loop, median_seconds, python_loop
+from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
 from tools.benchmark.workloads import MM, STANDARD, Dense, TropicalConv, Workload, irregular
+from tools.markdown import print_table
 from tropc.backends import build
 from tropc.ir.program import Kernel, Nest, Program
 from tropc.passes.pack_constants import Constants, pack_constants

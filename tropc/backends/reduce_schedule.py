@@ -24,6 +24,7 @@ from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two
 from tropc.passes.tiling import CHAINS
 
 _UNROLLED_TERMS = 9
+_PREFETCH_DISTANCE = 2048  # in elements
 
 
 def _vector_axis(reduction: Reduction, unit: VectorUnit) -> int:
@@ -68,6 +69,10 @@ class _Emitter:
         return load_row(memory, tir.position(indices, view.strides), stride, width)
 
     def term(self, block: Block, indices: list[Expr], width: int) -> Expr:
+        if self.reduction.prefetched is not None and width * 2 >= self.unit.lanes:
+            view = self.reduction.sources[self.reduction.prefetched]
+            ahead = tir.position(indices, view.strides) + _PREFETCH_DISTANCE
+            block.add(tir.prefetch(self.memory[view], ahead, cache_level=1))
         loaded = [
             (block.bind(vector), dtype)
             for vector, dtype in self._loads(self.reduction.sources, indices, width)

@@ -14,7 +14,15 @@ except ModuleNotFoundError as error:
         f"tropc.nn needs the `torch` extra ({error}); in tropc's checkout, pip install '.[torch]'"
     ) from error
 else:
-    from tropc.nn import functional
+    from tropc.nn import functional, init, models
+    from tropc.nn.branched import (
+        CompoundConv1d,
+        CompoundConv2d,
+        CompoundConv3d,
+        ParallelConv1d,
+        ParallelConv2d,
+        ParallelConv3d,
+    )
     from tropc.nn.cspnn import CSPNN, CSPNNClassifier
     from tropc.nn.layers import TropicalConv1d, TropicalConv2d, TropicalConv3d, TropicalLinear
     from tropc.nn.powers import power_of_two_weights
@@ -22,10 +30,18 @@ else:
 __all__ = [
     "CSPNN",
     "CSPNNClassifier",
+    "CompoundConv1d",
+    "CompoundConv2d",
+    "CompoundConv3d",
+    "ParallelConv1d",
+    "ParallelConv2d",
+    "ParallelConv3d",
     "TropicalConv1d",
     "TropicalConv2d",
     "TropicalConv3d",
     "TropicalLinear",
     "functional",
+    "init",
+    "models",
     "power_of_two_weights",
 ]
