@@ -81,7 +81,9 @@ def _as_float(value: Value, numbers: Numbers, done: dict[Value, float]) -> float
             value, builder, Format.covering(*own.range, int(np.clip(own.exponent, -FINEST, FINEST)))
         )
         builder.define(value, builder.elementwise(to_float(x.format), x.value))
-        error = x.error + (max(map(abs, numbers.range(value, builder))) + x.error) * _FLOAT_ROUNDING
+        (low, high), (least, most) = numbers.range(value, builder), x.format.range
+        error = min(x.error, max(most - low, high - least))
+        error += (max(-low, high) + error) * _FLOAT_ROUNDING
     done[value] = error
     return error
 
