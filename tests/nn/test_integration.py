@@ -97,6 +97,11 @@ def test_results_can_be_changed_in_place(x, dtype):
     torch.testing.assert_close(in_place, step(model, sample))
 
 
+@pytest.mark.parametrize("kind", [TropicalConv2d, CompoundConv2d])
+def test_skip_init_finds_the_device_argument(kind):
+    assert nn.utils.skip_init(kind, 2, 4, 3).weight.shape == (4, 2, 3, 3)
+
+
 def test_channels_last(model, x):
     other = copy.deepcopy(model).to(memory_format=torch.channels_last)
     torch.testing.assert_close(step(other, x.to(memory_format=torch.channels_last)), step(model, x))

@@ -9,10 +9,12 @@ import math
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tropc.errors import TropcError
-from tropc.nn.layers import WindowedLayer
+from tropc.nn.arguments import Sizes
+from tropc.nn.layers import Device, WindowedLayer
 
 Factors = str | tuple[float, float]
 
@@ -35,8 +37,24 @@ class BranchedConv(WindowedLayer):
     beta: nn.Parameter
     _keywords = ("factors",)
 
-    def __init__(self, *args: Any, factors: Factors = "learned", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "ignore",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        factors: Factors = "learned",
+    ) -> None:
+        geometry = (kernel_size, stride, padding, dilation, groups)
+        super().__init__(in_channels, out_channels, *geometry, bias, padding_mode, device, dtype)
         self.factors = _checked(factors)
         weight = self.weights[0]
         for name in _LEARNED[self.factors] if isinstance(self.factors, str) else ():

@@ -44,7 +44,7 @@ class TropicalLayer(nn.Module):
 
 
 class WindowedLayer(TropicalLayer):
-    """The arguments of nn.Conv, checked."""
+    """The arguments of nn.Conv, checked. Subclasses spell them out, since `skip_init` reads signatures."""
 
     _keywords: ClassVar[tuple[str, ...]]
     _rank: ClassVar[int]
@@ -95,8 +95,25 @@ class WindowedLayer(TropicalLayer):
 class TropicalConv(WindowedLayer):
     _keywords = ("window", "channel")
 
-    def __init__(self, *args: Any, window: str = "min", channel: str = "sum", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "ignore",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        window: str = "min",
+        channel: str = "sum",
+    ) -> None:
+        geometry = (kernel_size, stride, padding, dilation, groups)
+        super().__init__(in_channels, out_channels, *geometry, bias, padding_mode, device, dtype)
         self.window = arguments.choice("window", window, arguments.EXTREMES)
         self.channel = arguments.choice("channel", channel, arguments.CHANNEL_REDUCTIONS)
 
