@@ -147,6 +147,14 @@ def test_new_sizes_and_thread_counts_need_no_new_kernel():
     assert kernel_cache.load.cache_info().currsize == loaded
 
 
+def test_a_linear_layer_needs_no_new_kernel_for_a_new_batch_size(monkeypatch):
+    used, load = set(), kernel_cache.load
+    monkeypatch.setattr(kernel_cache, "load", lambda *key: used.add(key) or load(*key))
+    for batch in (32, 1, 2, 10, 500):
+        tropical_matmul(torch.rand(batch, 20), torch.rand(20, 10, requires_grad=True)).sum().backward()
+    assert len(used) == 2
+
+
 @pytest.mark.parametrize("batch", [1, 3, 64])
 @pytest.mark.parametrize("threads", [1, 2, 8])
 def test_a_large_layer_has_a_task_for_each_of_pytorchs_threads(batch, threads):

@@ -42,7 +42,7 @@ def _round_up(count: int, multiple: int) -> int:
 def _tile(points: int, outputs: int, unit: VectorUnit) -> tuple[int, int]:
     """Independent of the batch size, so that a new one compiles nothing."""
     cells = unit.registers // 4
-    across = cells if points == 1 and outputs > 1 else cells // 2 if outputs > 2 else 1
+    across = cells if points == 1 else cells // 2 if outputs > 2 else 1
     return cells // across, across
 
 
