@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -35,6 +36,14 @@ def test_outputs_are_centred_and_steps_follow_the_input(make, shape, others):
     assert layer(x).mean(others).abs().max() < 0.01
     assert groups[0]["lr"] == pytest.approx(1, rel=0.2)
     assert sum(len(group["params"]) for group in groups) == len(list(layer.parameters()))
+
+
+def test_frozen_layers_keep_their_values():
+    frozen = torch.nn.Sequential(torch.nn.Conv1d(1, 2, 3), TropicalConv1d(2, 2, 3)).requires_grad_(False)
+    model, before = torch.nn.Sequential(frozen, TropicalLinear(5, 2)), copy.deepcopy(frozen.state_dict())
+    calibrate_(model, torch.randn(4, 1, 9), lr=0.01)
+    torch.testing.assert_close(frozen.state_dict(), before, rtol=0, atol=0)
+    assert model[1].bias.all()
 
 
 def test_masks_stay():

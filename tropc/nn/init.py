@@ -72,11 +72,13 @@ def calibrate_(model: nn.Module, *samples: Tensor, lr: float) -> list[dict[str, 
 
     Tropical weights are drawn again at the scale of their input, masks apart, and biases centre the outputs.
     Ordinary linear and convolution weights are divided by that scale. `lr` is the step at a scale of 1.
+    A layer with a frozen parameter is left as it is.
     """
     names = {
         module: name
         for name, module in model.named_modules()
         if isinstance(module, (TropicalLayer, *_ORDINARY))
+        and all(parameter.requires_grad for parameter in module.parameters())
     }
     scales: dict[Tensor, float] = {}
 
