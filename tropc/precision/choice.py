@@ -26,20 +26,19 @@ from tropc.samples import VERIFIED_SAMPLES, Sample, given_samples, samples_withi
 
 @dataclass(frozen=True)
 class _Allowance:
-    """What cheap settings may cost: RMS error over an output's span, and a classifier's changed answers."""
+    """What cheap settings may cost: RMS error over an output's span, and a classifier's `regret`."""
 
     error: float
     error_of_scores: float
-    disagreement: float
+    regret: float
 
     def covers(self, error: Error, *, real_samples: bool) -> bool:
         if not error.is_scores:
             return error.relative <= self.error
-        disagreement = 1 - error.agreement if error.agreement is not None and real_samples else 0
-        return error.relative <= self.error_of_scores and disagreement <= self.disagreement
+        return error.relative <= self.error_of_scores and (error.regret <= self.regret or not real_samples)
 
 
-_ALLOWANCES = {"int16": _Allowance(0.002, 0.001, 0.001), "int8": _Allowance(0.03, 0.01, 0.01)}
+_ALLOWANCES = {"int16": _Allowance(0.002, 0.001, 0.00002), "int8": _Allowance(0.03, 0.01, 0.007)}
 _CHEAP_FORMS = {"int16": COARSE, "int8": Powers(2)}
 # With more relative error than this, a bundle is no longer the model.
 _USELESS = 0.1
