@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 import tropc
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
@@ -21,12 +22,14 @@ from tools.benchmark.timing import Loop, median_seconds, microseconds, python_lo
 from tools.benchmark.workloads import MM, STANDARD, Dense, TropicalConv, Workload, irregular
 from tools.markdown import print_table
 from tropc.backends import build
+from tropc.ir.powers import COARSE, FINE, Powers
 from tropc.ir.program import Kernel, Nest, Program
 from tropc.passes.pack_constants import Constants, pack_constants
 from tropc.runtime import host
 from tropc.runtime.manifest import Manifest, read_manifest
 
-_IRREGULAR_LAYERS = 18
+_FORMS, _REACH = (Powers(2), COARSE, FINE), 10
+_IRREGULAR_LAYERS = 12
 PRECISIONS = {"int16": 16, "int8": 8}
 # Only the shapes count: these run as Conv, MatMul and Gemm.
 ORDINARY_LAYERS = (
@@ -46,8 +49,8 @@ class Timing:
     seconds: float
     ordinary_seconds: float
     manifest: Manifest
-    share: float = 0
-    kernel_share: float = 0
+    share: float
+    kernel_share: float
 
     @property
     def speedup(self) -> float:
@@ -56,10 +59,8 @@ class Timing:
     @property
     def setting(self) -> str:
         """What the compiler chose."""
-        layers = [layer for layer in self.manifest.layers if "precision" in layer]
-        terms = (f", {layer['terms']} terms" if "terms" in layer else "" for layer in layers)
         return "/".join(
-            dict.fromkeys(layer["precision"] + each for layer, each in zip(layers, terms, strict=True))
+            dict.fromkeys(layer["precision"] for layer in self.manifest.layers if "precision" in layer)
         )
 
 
@@ -106,19 +107,26 @@ def tropical_timings(workload: Workload, rounds: int) -> Iterator[Timing]:
         yield Timing(seconds[precision], seconds["ordinary"], manifest, *shares)
 
 
-def ordinary_timings(workload: Workload, rounds: int) -> Iterator[Timing]:
-    """The ordinary layer at int16, and then under --mul-free at each precision."""
+def _with_weights_in(form: Powers, model: onnx.ModelProto) -> onnx.ModelProto:
+    """The compiler keeps the form that weights have, whatever it would have chosen."""
+    for tensor in model.graph.initializer:
+        weights = numpy_helper.to_array(tensor)
+        rounded = replace(form, reach=_REACH).nearest(weights / np.abs(weights).max() * 2**_REACH)
+        tensor.CopyFrom(numpy_helper.from_array(rounded.astype(np.float32), tensor.name))
+    return model
+
+
+def ordinary_ratios(workload: Workload, rounds: int) -> list[float]:
+    """Its time at int16 over onnxruntime's: with multiplies, and then with each of `_FORMS`."""
     loops: dict[str, Loop] = {"ordinary": python_loop(ordinary(workload))}
-    manifests = {}
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(workload.ordinary_onnx(), path := Path(folder, "net.onnx"))
-        for precision, mul_free in (("int16", False), *((each, True) for each in PRECISIONS)):
-            bundle = Path(folder, name := f"{precision}-{mul_free}")
-            options = _calibration(workload, precision)
-            manifests[name] = tropc.compile(path, output=bundle, mul_free=mul_free, **options)
-            loops[name] = python_loop(python_call(workload, bundle))
-    seconds = median_seconds(loops, rounds, time.process_time)
-    return (Timing(seconds[name], seconds["ordinary"], manifest) for name, manifest in manifests.items())
+        for form in (None, *_FORMS):
+            model, path, bundle = workload.ordinary_onnx(), Path(folder, "net.onnx"), Path(folder, "net")
+            onnx.save(_with_weights_in(form, model) if form else model, path)
+            tropc.compile(path, output=bundle, mul_free=bool(form), **_calibration(workload, "int16"))
+            loops[str(form)] = python_loop(python_call(workload, bundle))
+    theirs, *ours = median_seconds(loops, rounds, time.process_time).values()
+    return [seconds / theirs for seconds in ours]
 
 
 def print_tables(seed: int, rounds: int) -> None:
@@ -149,9 +157,6 @@ def print_tables(seed: int, rounds: int) -> None:
         f"{_IRREGULAR_LAYERS} irregular layers, seed {seed}", header, map(summary, PRECISIONS, measured)
     )
 
-    rows = (
-        [w.name, *(f"{1 / timing.speedup:.2f} ({timing.setting})" for timing in ordinary_timings(w, rounds))]
-        for w in ORDINARY_LAYERS
-    )
-    header = ["", "int16", *(f"{precision} --mul-free" for precision in PRECISIONS)]
-    print_table("Ordinary layers, as a multiple of onnxruntime's fp32 time", header, rows)
+    rows = ([w.name, *(f"{ratio:.2f}" for ratio in ordinary_ratios(w, rounds))] for w in ORDINARY_LAYERS)
+    header = ["", "With multiplies", *(f"{form.terms} terms" for form in _FORMS)]
+    print_table("Ordinary layers at int16, as a multiple of onnxruntime's fp32 time", header, rows)
