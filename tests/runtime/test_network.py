@@ -112,6 +112,11 @@ def test_dropping_a_network_unloads_its_library(bundles):
     assert loaded() <= before
 
 
+def test_a_python_built_without_memfd_create_loads_bundles(bundles, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert np.isfinite(load(bundles["native"])(X)).all()
+
+
 def test_a_foreign_bundle_runs_in_the_emulator_and_not_locally(bundles):
     foreign = bundles["x86" if host.runs("aarch64", "neon") else "arm"]
     assert (load(bundles["native"]).device, load(foreign).device) == ("local", "emulator")

@@ -10,6 +10,8 @@ import numpy as np
 from tropc.errors import TropcError
 from tropc.runtime.manifest import Manifest
 
+_CLOSE_ON_EXEC = 1
+
 _borrow: Callable[..., ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
 
@@ -31,7 +33,10 @@ class Library:
 
     def __init__(self, name: str, content: bytes) -> None:
         # The loader caches by path, and would return the old model after a compile into the same folder.
-        descriptor = os.memfd_create(name)
+        # Some builds of Python, conda-forge's among them, have no os.memfd_create.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise TropcError(f"cannot load {name}: {os.strerror(ctypes.get_errno())}")
         with os.fdopen(descriptor, "wb", closefd=False) as file:
             file.write(content)
         try:
