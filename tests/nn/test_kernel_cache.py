@@ -1,17 +1,25 @@
+import multiprocessing
+import os
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
+import torch
 
 from tropc.backends.training import kernel
 from tropc.ir.training import Variant
 from tropc.nn import compiled, kernel_cache
+from tropc.nn.functional import tropical_conv
 
 VARIANT = Variant("max", "sum", True, False, False, 2, 4, backward=False, to_input=False)
 SCRIPT = """
-import sys, torch
+import os, sys, torch
+vars(os).pop("memfd_create", None)  # as in conda-forge's Python
 from tropc.nn.functional import tropical_conv
 y = tropical_conv(torch.tensor([[1.0, 5.0, 2.0]]), torch.tensor([[[0.0, 1.0]]]))
+assert "tvm" not in sys.excepthook.__module__
 print(y.tolist(), "tvm" in sys.modules)
 """
 
@@ -73,3 +81,56 @@ def test_the_default_folder_follows_xdg(monkeypatch, tmp_path):
     monkeypatch.delenv("TROPC_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert kernel_cache.folder() == tmp_path / "tropc"
+
+
+def test_without_a_home_nothing_is_kept_in_the_working_directory(builds, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TROPC_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    with pytest.warns(UserWarning, match="no home folder"):
+        assert library()
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_users_entry_is_not_loaded(folder, builds, monkeypatch):
+    library()
+    (entry,) = folder.iterdir()
+    if os.geteuid() == 0:
+        os.chown(entry, 1, 1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    library()
+    assert len(builds) == 2
+
+
+def test_only_its_owner_can_change_an_entry(folder, builds):
+    umask = os.umask(0)
+    try:
+        library()
+    finally:
+        os.umask(umask)
+    assert [entry.stat().st_mode & 0o777 for entry in folder.iterdir()] == [0o644]
+
+
+def test_plain_pytorch_runs_if_a_kernel_cannot_be_loaded(folder, builds, monkeypatch):
+    monkeypatch.setattr(kernel_cache, "load", kernel_cache.load.__wrapped__)
+    x = torch.tensor([[1.0, 5.0, 2.0]], requires_grad=True)
+    with pytest.warns(UserWarning, match="much slower"):
+        tropical_conv(x, torch.tensor([[[0.0, 1.0]]])).sum().backward()
+    assert x.grad.tolist() == [[1, 0, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_process_forked_during_a_compile_gets_its_kernel(folder, monkeypatch):
+    started = threading.Event()
+    monkeypatch.setattr(kernel, "build", lambda *_: started.set() or time.sleep(0.3) or b"kernel")
+    compiling = threading.Thread(target=library)
+    compiling.start()
+    started.wait()
+    child = multiprocessing.get_context("fork").Process(target=library, daemon=True)
+    child.start()
+    child.join(20)
+    compiling.join()
+    assert child.exitcode == 0

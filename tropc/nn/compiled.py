@@ -11,9 +11,10 @@ from torch import Tensor
 
 from tropc.backends.selection import native_target
 from tropc.backends.targets import Target
-from tropc.ir.training import Convolution, Operands, Variant
+from tropc.ir.training import ENTRY_POINT, Convolution, Operands, Variant
 from tropc.nn import kernel_cache
 from tropc.passes.strips import Plan, plan_strips
+from tropc.runtime.local import Library
 
 # Added to a finite weight, a smaller input cannot round to infinity.
 _LARGEST_INPUT = 1e30
@@ -71,11 +72,19 @@ class Compiled:
     weight: Tensor
     scale: Tensor | None
     plan: Plan
-    target: Target
+    to_input: bool
+    library: Library
 
     @classmethod
     def suiting(
-        cls, conv: Convolution, x: Tensor, weight: Tensor, scale: Tensor | None, *, backward: bool
+        cls,
+        conv: Convolution,
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor | None,
+        *,
+        backward: bool,
+        to_input: bool = False,
     ) -> "Compiled | None":
         """None where plain PyTorch must do the work."""
         if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and (machine := target())):
@@ -84,35 +93,36 @@ class Compiled:
         plan = _plan(conv, x.shape, weight.shape, machine.unit, torch.get_num_threads())
         if plan is None or not _is_exact(conv, x, weight, scale, backward=backward):
             return None
-        return cls(conv, x, weight, scale, plan, machine)
+        variant = Variant(
+            window=conv.window,
+            channel=conv.channel,
+            masks=conv.masks and backward,
+            scaled=scale is not None,
+            single_tap=math.prod(weight.shape[2:]) == 1,
+            points=plan.tile[0],
+            outputs=plan.tile[1],
+            backward=backward,
+            to_input=to_input,
+        )
+        library = kernel_cache.load(variant, machine)
+        return cls(conv, x, weight, scale, plan, to_input, library) if library else None
 
     def evaluate(self, bias: Tensor | None) -> Tensor:
         y = self.x.new_empty(self.conv.output_shape(self.x.shape, self.weight.shape))
         self._run(y=y, bias=y.new_zeros(y.shape[1]) if bias is None else bias.contiguous())
         return y
 
-    def gradients(self, upstream: Tensor, to_input: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def gradients(self, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Gradients that are not wanted, the input's or a missing scale's, are empty."""
         x, weight, tasks = self.x, self.weight, self.plan.tasks
-        to_x = x.new_zeros((self.plan.input_copies, *x.shape) if to_input else (1, 0))
+        to_x = x.new_zeros((self.plan.input_copies, *x.shape) if self.to_input else (1, 0))
         to_weight = x.new_zeros(tasks, *weight.shape)
         to_scale = x.new_zeros((1, 0) if self.scale is None else (tasks, *self.scale.shape))
         self._run(y=upstream.contiguous(), to_x=to_x, to_weight=to_weight, to_scale=to_scale)
         return _summed(to_x), _summed(to_weight), _summed(to_scale)
 
     def _run(self, **tensors: Tensor) -> None:
-        conv, plan, backward = self.conv, self.plan, "to_x" in tensors
-        variant = Variant(
-            window=conv.window,
-            channel=conv.channel,
-            masks=conv.masks and backward,
-            scaled=self.scale is not None,
-            single_tap=math.prod(self.weight.shape[2:]) == 1,
-            points=plan.tile[0],
-            outputs=plan.tile[1],
-            backward=backward,
-            to_input=backward and tensors["to_x"].numel() > 0,
-        )
+        plan = self.plan
         tensors |= {"scratch": self.x.new_empty(plan.scratch), "x": self.x, "weight": self.weight}
         operands = Operands(
             plan=plan.record.ctypes.data,
@@ -121,4 +131,4 @@ class Compiled:
         )
         # A team of another size than PyTorch's would make OpenMP stop and start threads.
         threads = 1 if plan.tasks == 1 else torch.get_num_threads()
-        _parallel_region()(kernel_cache.load(variant, self.target), _Addresses(*operands), threads, 0)
+        _parallel_region()(getattr(self.library.loaded, ENTRY_POINT), _Addresses(*operands), threads, 0)

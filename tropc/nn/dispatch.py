@@ -37,7 +37,7 @@ def gradients(
     """Of the input, the weight and the scale. One that is not wanted is empty."""
     if not weight.numel():
         return x.new_zeros(x.shape), weight.new_zeros(weight.shape), x.new_empty(0)
-    if kernels := Compiled.suiting(conv, x, weight, scale, backward=True):
-        return kernels.gradients(upstream, to_input)
+    if kernels := Compiled.suiting(conv, x, weight, scale, backward=True, to_input=to_input):
+        return kernels.gradients(upstream)
     to_x, to_weight, to_scale = Plain(conv, x, weight, scale).gradients(upstream)
     return to_x if to_input else x.new_empty(0), to_weight, x.new_empty(0) if scale is None else to_scale
