@@ -216,9 +216,19 @@ def test_attuning_erases_a_random_start_but_not_trained_weights():
     with pytest.raises(TropcError, match=r"call clear\(\) first"):
         layer.attune(image)
     layer.clear()
-    for each in (layer, layer_with().double()):
+    for each in (layer, layer_with().double(), layer_with(dtype=torch.float64).float()):
         each.attune(image)
         assert each(image).count_nonzero() == 1
+
+
+def test_training_that_keeps_the_sum_of_the_weights_is_not_erased():
+    for seed in range(10):
+        torch.manual_seed(seed)
+        layer = CSPNN(2, (1, 2), semiring="max")
+        layer(torch.randn(2, 2)).log_softmax(1)[0, 0].backward()
+        torch.optim.SGD(layer.parameters(), 0.1).step()
+        with pytest.raises(TropcError, match=r"call clear\(\) first"):
+            layer.attune(torch.rand(2, 2))
 
 
 @pytest.mark.parametrize("semiring", SEMIRINGS)

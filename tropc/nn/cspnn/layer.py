@@ -159,11 +159,13 @@ class CSPNN(nn.Module):
             tensor.zero_()
 
     def _checksum(self) -> Tensor:
-        return torch.stack([weight.detach().sum(dtype=torch.float64) for weight in self.weights])
+        """Of squared bit patterns: training under a softmax keeps the plain sum of tropical weights."""
+        bits = (weight.detach().float().view(torch.int32).long() for weight in self.weights)
+        return torch.stack([each.square_().sum() for each in bits])
 
     def _drop_random_start(self) -> None:
         now = self._checksum().to(self._start.device)
-        is_untouched = not now.is_meta and torch.allclose(now, self._start, rtol=1e-9, atol=1e-9)
+        is_untouched = not now.is_meta and torch.equal(now, self._start)
         if not is_untouched and any(weight.any() for weight in self.weights):
             raise TropcError("attuning would erase weights that were trained or loaded; call clear() first")
         self.clear()
