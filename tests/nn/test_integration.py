@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+from tropc import TropcError
 from tropc.nn import CompoundConv2d, TropicalConv2d, TropicalLinear
 
 WORKER = """
@@ -100,6 +101,13 @@ def test_results_can_be_changed_in_place(x, dtype):
 @pytest.mark.parametrize("kind", [TropicalConv2d, CompoundConv2d])
 def test_skip_init_finds_the_device_argument(kind):
     assert nn.utils.skip_init(kind, 2, 4, 3).weight.shape == (4, 2, 3, 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+def test_forward_mode_is_refused_instead_of_giving_zeros(model, x):
+    for layer, sample in ((model[0], x), (model[3], torch.zeros(2, 36))):
+        with pytest.raises(TropcError, match="forward-mode"):
+            torch.func.jvp(layer, (sample,), (torch.ones_like(sample),))
 
 
 def test_channels_last(model, x):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tropc.errors import TropcError
 from tropc.nn import arguments
@@ -77,6 +78,9 @@ def _common_dtype(**operands: Tensor) -> torch.dtype:
         if not isinstance(operand, Tensor) or not operand.is_floating_point():
             kind = operand.dtype if isinstance(operand, Tensor) else type(operand).__name__
             raise TropcError(f"{name} must be a floating-point tensor, not {kind}")
+        # PyTorch would silently give a custom operator's result a tangent of zero.
+        if forward_ad.unpack_dual(operand).tangent is not None:
+            raise TropcError(f"{name} has a tangent, but tropical layers have no forward-mode derivative")
     if len({operand.device for operand in operands.values()}) > 1:
         places = ", ".join(f"{name} is on {operand.device}" for name, operand in operands.items())
         raise TropcError(f"the operands must be on one device, but {places}")
