@@ -119,13 +119,33 @@ def test_it_trains_behind_a_tropical_layer():
 
 
 @pytest.mark.parametrize("semiring", ["linear", "max"])
-@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
-def test_any_image_is_reconstructed(semiring, scale):
-    images = sparse_images(6, (64, 48)) * scale
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [*itertools.product([torch.float32], [1e-25, 1, 1e25]), (torch.float64, 1e-200), (torch.float64, 1e200)],
+)
+def test_any_image_is_reconstructed(semiring, dtype, scale):
+    images = sparse_images(6, (64, 48)).to(dtype) * scale
     images[0], images[1, :32], images[2] = 0, 0, images[2].sign()
     radices = factorise((64, 48), (64, 48))[0]
     error = (compose(decompose(images, radices, semiring=semiring), semiring) - images).abs()
     assert (error <= 1e-6 * (images.abs() if semiring == "linear" else images.abs().max())).all()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda images: np.flip(np.flip(images).copy()),
+        lambda images: images.astype(">f4"),
+        lambda images: np.broadcast_to(images, images.shape),
+        lambda images: images.astype(np.uint16),
+        lambda images: list(torch.from_numpy(images)),
+        list,
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_images_may_be_any_array_or_a_list(given):
+    images = np.arange(48, dtype=np.float32).reshape(3, 4, 4)
+    torch.testing.assert_close(decompose(given(images), [2, 2]), decompose(images, [2, 2]))
 
 
 @pytest.mark.parametrize(
@@ -266,6 +286,8 @@ def test_the_orderings_place_image_numbers(ordering, numbers, without_planes):
         (lambda: CSPNN(4, (2, 2, 2)), "out_size"),
         (lambda: CSPNN(4, 4, semiring="sum"), "semiring"),
         (lambda: CSPNN(4, 4, ordering="spiral"), "ordering"),
+        (lambda: CSPNN(4, 4, dtype=torch.int32), "floating-point"),
+        (lambda: decompose(torch.ones(4, 4), [2, 2], dtype=torch.int32), "floating-point"),
         (lambda: CSPNN(4, 4, capacity=17), "raise out_size"),
         (lambda: CSPNN(4, 4, in_radices=[2, 2]), "out_radices"),
         (lambda: CSPNN(4, 4, in_radices=[2, 3], out_radices=[2, 2]), r"multiply to \(6, 6\)"),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,12 @@ def semiring(value: str) -> str:
     return arguments.choice("semiring", value, tuple(SEMIRINGS))
 
 
+def dtype(value: torch.dtype | None) -> torch.dtype | None:
+    if value is not None and not value.is_floating_point:
+        raise TropcError(f"dtype must be a floating-point type, not {value}")
+    return value
+
+
 def radices(name: str, value: Any) -> Radices:
     if not isinstance(value, Sequence) or not value:
         raise TropcError(f"{name} must list a (y, x) pair, or one number, for each layer, not {value!r}")
@@ -23,7 +30,13 @@ def radices(name: str, value: Any) -> Radices:
 
 def _tensor(value: Any, expected: str) -> Tensor:
     try:
-        return torch.as_tensor(value).detach()
+        if isinstance(value, Tensor):
+            return value.detach()
+        if isinstance(value, Sequence) and value and all(isinstance(each, Tensor) for each in value):
+            return torch.stack(list(value)).detach()
+        array = np.asarray(value)
+        # PyTorch takes no array that is flipped or byte-swapped, and warns of one that is read-only.
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TropcError(f"{expected}: {error}") from error
 
@@ -40,8 +53,8 @@ def indices(value: Any, shape: Sequence[int], ends: int | Sequence[int], expecte
 
 
 def images(value: Any, size: Sequence[int]) -> Tensor:
-    """A tensor or array of [..., height, width], of any real type, that holds no NaN or infinity."""
-    expected = f"images must be one tensor or array of real numbers, [..., {size[0]}, {size[1]}]"
+    """A tensor, array or list of [..., height, width], of any real type, that holds no NaN or infinity."""
+    expected = f"images must be real numbers, [..., {size[0]}, {size[1]}]"
     tensor = _tensor(value, expected)
     if tensor.shape[-2:] != tuple(size) or tensor.is_complex():
         raise TropcError(f"{expected}, not {tensor.dtype} {list(tensor.shape)}")

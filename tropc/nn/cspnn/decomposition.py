@@ -73,14 +73,17 @@ def decompose(
     radices: Radices,
     filter: str | Filter = "rms",
     semiring: str = "linear",
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """One factor of [..., jy, jx, uy, ux] for each (y, x) pair of `radices`, finest first.
 
-    Refuses if `compose` would not give the images back.
+    They are float64 if the images are, and otherwise float32. Refuses if `compose` would not give the
+    images back.
     """
     radices, linear = checks.radices("radices", radices), checks.semiring(semiring) == "linear"
-    pyramid = [checks.images(images, size_of(radices)).double()]
+    images = checks.images(images, size_of(radices))
+    dtype = checks.dtype(dtype) or torch.promote_types(images.dtype, torch.float32)
+    pyramid = [images.double()]
     for pair in radices[:-1]:
         blocks = _blocks(pyramid[-1], pair)
         pyramid.append(_filtered(blocks, filter))

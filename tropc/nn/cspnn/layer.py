@@ -65,8 +65,7 @@ class CSPNN(nn.Module):
         self.planes = bool(planes)
         self.semiring = checks.semiring(semiring)
         self.ordering = arguments.choice("ordering", ordering, ORDERINGS)
-        if dtype is not None and not dtype.is_floating_point:
-            raise TropcError(f"dtype must be a floating-point type, not {dtype}")
+        dtype = checks.dtype(dtype)
         if in_radices is None and out_radices is None:
             radices = factorise(self.in_size, self.out_size, 1 if planes else capacity)
         else:
