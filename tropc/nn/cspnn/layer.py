@@ -67,8 +67,7 @@ class CSPNN(nn.Module):
         self.planes = bool(planes)
         self.semiring = checks.semiring(semiring)
         self.ordering = arguments.choice("ordering", ordering, ORDERINGS)
-        if dtype is not None and not dtype.is_floating_point:
-            raise TropcError(f"dtype must be a floating-point type, not {dtype}")
+        dtype = checks.dtype(dtype)
         if in_radices is None and out_radices is None:
             radices = factorise(self.in_size, self.out_size, 1 if planes else capacity)
         else:
@@ -161,11 +160,13 @@ class CSPNN(nn.Module):
             tensor.zero_()
 
     def _checksum(self) -> Tensor:
-        return torch.stack([weight.detach().sum(dtype=torch.float64) for weight in self.weights])
+        """Of squared bit patterns: training under a softmax keeps the plain sum of tropical weights."""
+        bits = (weight.detach().float().view(torch.int32).long() for weight in self.weights)
+        return torch.stack([each.square_().sum() for each in bits])
 
     def _drop_random_start(self) -> None:
         now = self._checksum().to(self._start.device)
-        is_untouched = not now.is_meta and torch.allclose(now, self._start, rtol=1e-9, atol=1e-9)
+        is_untouched = not now.is_meta and torch.equal(now, self._start)
         if not is_untouched and any(weight.any() for weight in self.weights):
             raise TropcError("attuning would erase weights that were trained or loaded; call clear() first")
         self.clear()
