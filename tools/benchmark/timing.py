@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 Loop = Callable[[int], None]
+Clock = Callable[[], float]
 
 _SLICE_SECONDS = 5e-3
 
@@ -17,20 +18,22 @@ def python_loop(call: Callable[[], object]) -> Loop:
     return loop
 
 
-def _seconds_per_call(loop: Loop, count: int) -> float:
-    start = time.perf_counter()
+def _seconds_per_call(loop: Loop, count: int, clock: Clock) -> float:
+    start = clock()
     loop(count)
-    return (time.perf_counter() - start) / count
+    return (clock() - start) / count
 
 
-def median_seconds(loops: Mapping[str, Loop], rounds: int) -> dict[str, float]:
+def median_seconds(
+    loops: Mapping[str, Loop], rounds: int, clock: Clock = time.perf_counter
+) -> dict[str, float]:
     counts = {
-        name: max(1, round(_SLICE_SECONDS / min(_seconds_per_call(loop, 1) for _ in range(3))))
+        name: max(1, round(_SLICE_SECONDS / min(_seconds_per_call(loop, 1, clock) for _ in range(3))))
         for name, loop in loops.items()
     }
     samples: dict[str, list[float]] = {name: [] for name in loops}
     for _ in range(rounds):
         for name, loop in loops.items():
             loop(1)  # the one before it has emptied the caches
-            samples[name].append(_seconds_per_call(loop, counts[name]))
+            samples[name].append(_seconds_per_call(loop, counts[name], clock))
     return {name: statistics.median(seconds) for name, seconds in samples.items()}

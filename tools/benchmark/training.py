@@ -7,6 +7,7 @@ import ctypes
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -94,7 +95,9 @@ def step_seconds(case: Case, threads: int, rounds: int) -> tuple[float, float]:
     """Of the tropical layer, and of the ordinary one."""
     torch.set_num_threads(threads)
     loops = {str(tropical): python_loop(case.step(tropical=tropical)) for tropical in (True, False)}
-    tropical, ordinary = median_seconds(loops, rounds).values()
+    # One thread can be timed by its own clock, which stops while other programs run.
+    clock = time.thread_time if threads == 1 else time.perf_counter
+    tropical, ordinary = median_seconds(loops, rounds, clock).values()
     return tropical, ordinary
 
 
