@@ -57,9 +57,27 @@ def test_fitting_again_starts_afresh_unless_it_is_refused():
     model = CSPNNClassifier(8, 3, 2).fit(images, [0, 1, 2])
     with pytest.raises(TropcError, match="all zeros"):
         model.fit(images * 0, [2, 1, 0])
+    with pytest.raises(TropcError, match="would lose them"):
+        model.fit(images, [2, 1, 0], filter=lambda blocks: blocks.mean((-2, -1)) * 0)
     assert model.predict(images).tolist() == [0, 1, 2]
     assert model.fit(images, [1, 1, 0]).predict(images).tolist() == [1, 1, 0]
     assert model.transform.occupied.sum() == 3
+
+
+@pytest.mark.parametrize("subclasses", [2, 3, 4])
+def test_blank_images_and_scale_change_no_template(subclasses):
+    images, labels = DIGITS.images[:9], [0, 1, 2] * 3
+    want = CSPNNClassifier(8, 3, subclasses).fit(images, labels)
+    spoiled = np.concatenate([0 * images[:2], images * 1e-200])
+    got = CSPNNClassifier(8, 3, subclasses).fit(spoiled, [1, 1, *labels])
+    torch.testing.assert_close(got.transform.basis(), want.transform.basis())
+
+
+def test_a_loaded_layout_is_the_one_that_is_fitted():
+    images, labels = DIGITS.images[:4], [0, 0, 1, 1]
+    model = CSPNNClassifier(8, 2, 2, ordering="columns")
+    model.load_state_dict(CSPNNClassifier(8, 2, 2, ordering="rows").state_dict())
+    assert model.fit(images, labels).predict(images).tolist() == labels
 
 
 @pytest.mark.parametrize(
@@ -71,6 +89,7 @@ def test_fitting_again_starts_afresh_unless_it_is_refused():
         (lambda model, x: model.fit(x, [0, 1]), "labels must be"),
         (lambda model, x: model.fit(x, ["a", "b", "a"]), "labels must be"),
         (lambda model, x: model.fit(x, [0, 0, 0], templates="given"), "raise subclasses"),
+        (lambda model, x: model.fit(x, [0, 0, 0], seed=-1), "seed must be"),
         (lambda model, x: model.fit(x[:0], np.zeros(0, int)), "at least one image"),
     ],
 )

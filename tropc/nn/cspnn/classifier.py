@@ -10,17 +10,17 @@ from tropc.errors import TropcError
 from tropc.nn import arguments
 from tropc.nn.arguments import Sizes
 from tropc.nn.cspnn import checks
-from tropc.nn.cspnn.decomposition import Filter
+from tropc.nn.cspnn.decomposition import Filter, unit_norm
 from tropc.nn.cspnn.extras import optional_module
 from tropc.nn.cspnn.layer import CSPNN
 
 _TEMPLATES = ("kmeans", "given")
+_SEEDS = 2**32  # that scikit-learn takes
 
 
 def _centres(images: Tensor, count: int, semiring: str, seed: int) -> Tensor:
     """The images are first freed of what the score ignores: their scale, or in tropical form their level."""
-    rows = images.flatten(1)
-    rows = nn.functional.normalize(rows) if semiring == "linear" else rows - rows.mean(1, keepdim=True)
+    rows = (unit_norm(images) if semiring == "linear" else images - images.mean((1, 2), True)).flatten(1)
     kmeans = optional_module("sklearn.cluster").KMeans(count, n_init=1, random_state=seed)
     centres = kmeans.fit(rows.float().numpy(force=True)).cluster_centers_
     return images.new_tensor(centres).unflatten(1, images.shape[1:])
@@ -66,16 +66,19 @@ class CSPNNClassifier(nn.Module):
         """Start afresh, with each class's k-means centres as its subclasses, or with its `"given"` images.
 
         A class with no more images than subclasses is attuned to those, and its other points stay empty.
+        In the linear form a blank image matches nothing, and is left out.
         """
         arguments.choice("templates", templates, _TEMPLATES)
+        seed = int(checks.indices(seed, (), _SEEDS, f"seed must be an integer from 0 to {_SEEDS - 1}"))
         images = checks.images(images, self.transform.in_size)
         expected = f"labels must be an integer from 0 to {self.classes - 1} for each image"
         labels = checks.indices(labels, images.shape[:-2], self.classes, expected).to(images.device)
-        if not labels.numel():
-            raise TropcError("fit needs at least one image")
+        usable = images.bool().flatten(-2).any(-1) | (self.transform.semiring != "linear")
+        if not usable.any():
+            raise TropcError("fit needs at least one image, and in the linear form one that is not all zeros")
         chosen, points = [], []
-        for label, places in enumerate(self.transform.places().unflatten(0, self.points.shape)):
-            own = images[labels == label].double()
+        for label, numbers in enumerate(self.points):
+            own = images[(labels == label) & usable].double()
             if len(own) > self.subclasses:
                 if templates == "given":
                     raise TropcError(
@@ -84,7 +87,7 @@ class CSPNNClassifier(nn.Module):
                     )
                 own = _centres(own, self.subclasses, self.transform.semiring, seed)
             chosen.append(own)
-            points.append(places[: len(own)])
+            points.append(torch.stack(torch.unravel_index(numbers[: len(own)], self.transform.out_size), 1))
         fresh = copy.deepcopy(self.transform)  # so that a refusal leaves the classifier as it was
         fresh.clear()
         fresh.attune(torch.cat(chosen), torch.cat(points), filter=filter)

@@ -1,5 +1,6 @@
 """Multiplicative decomposition: an image as one factor for each scale, found by fractal filtering."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,15 +23,25 @@ def _median(blocks: Tensor) -> Tensor:
     return (values.median(-1).values - (-values).median(-1).values) / 2  # of the lower and the upper one
 
 
-def root_mean_square(blocks: Tensor) -> Tensor:
+def _root_mean_square(blocks: Tensor) -> Tensor:
     """Zero only for a block of zeros: scaling first keeps the squares from underflowing."""
     largest = blocks.abs().amax((-2, -1), keepdim=True)
     scaled = blocks / largest.where(largest > 0, 1)
     return scaled.square().mean((-2, -1)).sqrt() * largest[..., 0, 0]
 
 
+def unit_norm(images: Tensor) -> Tensor:
+    """For [count, height, width]. Refuses a blank image."""
+    norms = _root_mean_square(images) * math.sqrt(math.prod(images.shape[1:]))
+    if not norms.all():
+        raise TropcError(
+            f"image {int(norms.argmin())} is all zeros, so it could never score highest; leave it out"
+        )
+    return images / norms[:, None, None]
+
+
 FILTERS: dict[str, Filter] = {
-    "rms": root_mean_square,
+    "rms": _root_mean_square,
     "mean": lambda blocks: blocks.mean((-2, -1)),
     "median": _median,
 }

@@ -12,7 +12,7 @@ from tropc.ir.stages import Radices, size_of, weight_shapes
 from tropc.nn import arguments
 from tropc.nn.arguments import Sizes
 from tropc.nn.cspnn import checks
-from tropc.nn.cspnn.decomposition import Filter, decompose, root_mean_square
+from tropc.nn.cspnn.decomposition import Filter, decompose, unit_norm
 from tropc.nn.cspnn.factorisation import factorise
 from tropc.nn.cspnn.ordering import ORDERINGS, ordered_points
 from tropc.nn.cspnn.transform import basis_images, factor_index, opaque_transform, transform
@@ -185,25 +185,14 @@ class CSPNN(nn.Module):
             chosen = checks.indices(points, (*given.shape[:-2], 2), self.out_size, expected)
             chosen = chosen.reshape(-1, 2).to(given.device)
             self._check_unshared(chosen)
-        factors = decompose(
-            self._as_weights(templates), self.in_radices, filter, self.semiring, self.weights[0].dtype
-        )
+        templates = unit_norm(templates) if self.semiring == "linear" else -templates
+        factors = decompose(templates, self.in_radices, filter, self.semiring, self.weights[0].dtype)
         if len(templates) and not self.occupied.any():
             self._drop_random_start()
         for weight, factor in zip(self.weights, factors, strict=True):
             weight[factor_index(weight.shape, chosen)] = factor
         self.occupied[chosen[:, 0], chosen[:, 1]] = True
         return chosen.reshape(*given.shape[:-2], 2)
-
-    def _as_weights(self, templates: Tensor) -> Tensor:
-        if self.semiring != "linear":
-            return -templates
-        norms = root_mean_square(templates) * math.sqrt(math.prod(self.in_size))
-        if not norms.all():
-            raise TropcError(
-                f"image {int(norms.argmin())} is all zeros, so it could never score highest; leave it out"
-            )
-        return templates / norms[:, None, None]
 
     def _slots(self, points: Tensor) -> Tensor:
         """Points that have the same slot would overwrite each other's weights."""
