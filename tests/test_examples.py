@@ -38,3 +38,11 @@ def test_the_readmes_model_reads_mnist(tmp_path):
     tropc.compile(EXAMPLES / "mnist.onnx", output=tmp_path)
     assert np.mean(load(tmp_path)(images).argmax(1) == labels) > 0.965
     assert tropc.verify(tmp_path, EXAMPLES / "mnist.onnx").passed
+
+
+def test_the_cspnn_example_fits_draws_and_compiles(tmp_path):
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "cspnn.py", tmp_path], text=True)
+    linear, tropical = re.findall(r"(\d+\.\d)% right, with ([\d,]+) multiplies", printed)
+    assert float(linear[0]) > 96 and float(tropical[0]) > 85
+    assert (linear[1], tropical[1]) == ("6,400", "0")
+    assert (tmp_path / "linear.png").exists()

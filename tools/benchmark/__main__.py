@@ -18,9 +18,10 @@ import onnx
 
 from tools.benchmark import arm_model, training, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
+from tools.benchmark.cspnn import cspnn_section
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
-from tools.benchmark.timing import Loop, median_seconds, python_loop
+from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
 from tools.benchmark.workloads import MEMORY_BOUND, MM_VARIANTS, STANDARD, Workload, irregular
 from tools.markdown import print_table
 from tropc.runtime import host
@@ -52,7 +53,7 @@ def measure(
     print(f"measuring {workload.name}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         bundle = compile_workload(workload, Path(folder), target, cpu)
-        call, from_c = python_call(workload, bundle), CLoop(workload, bundle)
+        call, from_c = python_call(workload, bundle), CLoop(workload.inputs(), workload.shapes[-1], bundle)
         built = read_manifest(bundle).instruction_sets
         probe, probe_pairs = add_max_probe(
             next(each for each in built if host.runs(platform.machine(), each))
@@ -66,10 +67,6 @@ def measure(
     seconds = median_seconds(loops, ROUNDS)
     np.testing.assert_array_equal(from_c.result, call())
     return Result(workload, seconds, probe_pairs / seconds["limit"])
-
-
-def microseconds(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
 
 
 def peers_section(_: argparse.Namespace) -> None:
@@ -193,6 +190,7 @@ SECTIONS = {
     "peers": peers_section,
     "builds": builds_section,
     "irregular": irregular_section,
+    "cspnn": cspnn_section,
     "arm": arm_section,
     "compile": compile_section,
     "models": models_section,
@@ -204,6 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--seed", type=int, default=2027, help="draws the irregular layers")
+    parser.add_argument("--mnist", type=Path, help="MNIST as an .npz file, for the CSPNN classifier")
     parser.add_argument("--models", nargs="+", type=Path, default=[], help="more ONNX files to time")
     options = parser.parse_args()
     for name in options.only:

@@ -37,3 +37,7 @@ def median_seconds(
             loop(1)  # the one before it has emptied the caches
             samples[name].append(_seconds_per_call(loop, counts[name], clock))
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def microseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"

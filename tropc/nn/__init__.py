@@ -23,9 +23,12 @@ else:
         ParallelConv2d,
         ParallelConv3d,
     )
+    from tropc.nn.cspnn import CSPNN, CSPNNClassifier
     from tropc.nn.layers import TropicalConv1d, TropicalConv2d, TropicalConv3d, TropicalLinear
 
 __all__ = [
+    "CSPNN",
+    "CSPNNClassifier",
     "CompoundConv1d",
     "CompoundConv2d",
     "CompoundConv3d",

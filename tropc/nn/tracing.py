@@ -21,7 +21,7 @@ from tropc.frontend.operators import DOMAIN, VERSION
 OPSET = 20
 
 # Of the nodes that a layer becomes, these do its work, and so take its name.
-_PRINCIPAL = {"TropicalConv", "TropicalMatMul", "Conv", "ConvTranspose", "Gemm", "MatMul"}
+_PRINCIPAL = {"CSPNN", "TropicalConv", "TropicalMatMul", "Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 _ATTRIBUTE_TYPES = {
     str: OpSchema.AttrType.STRING,
@@ -52,6 +52,7 @@ def trace(
         torch.export.export(model, examples, dynamic_shapes=shapes.dynamic_shapes(model, examples)),
         dynamic_shapes=[{0: "batch"} for _ in examples] if dynamic_batch else None,
         custom_translation_table={
+            torch.ops.tropc.cspnn.default: _cspnn_node,
             torch.ops.tropc.conv.default: _conv_node,
             torch.ops.tropc.matmul.default: _matmul_node,
         },
@@ -90,6 +91,10 @@ def _conv_node(
 
 def _matmul_node(a: ir.Value, b: ir.Value, reduce: str) -> ir.Value:
     return _bare_node("TropicalMatMul", [a, b], {"reduce": reduce})
+
+
+def _cspnn_node(x: ir.Value, weights: Sequence[ir.Value], semiring: str) -> ir.Value:
+    return _bare_node("CSPNN", [x, *weights], {"semiring": semiring})
 
 
 def _bare_node(op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.Value:
@@ -135,7 +140,9 @@ def _simplify(model: ir.Model) -> None:
 def _name_nodes(graph: ir.Graph, model: nn.Module) -> None:
     """Give a layer's main node its module's path, `features.0`, and any other `features.0/Pad`."""
     layers = {
-        path for path, module in model.named_modules() if path and not any(True for _ in module.children())
+        path
+        for path, module in model.named_modules()
+        if path and all(isinstance(child, nn.ParameterList) for child in module.children())
     }
     nodes_of = defaultdict(list)
     for node in graph:

@@ -117,8 +117,8 @@ def _slice(op: Contraction, box: Box, placement: Placement, result: View) -> tup
 
 def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> tuple[Sequence[Layout], View]:
     """The layouts to run in turn, one if slicing gains nothing, and where they leave the result."""
-    whole, boxes = best_layout(op, placement, unit), _boxes(op, placement[op.x])
-    if len(boxes) == 1:
+    whole = best_layout(op, placement, unit)
+    if whole.streams or len(boxes := _boxes(op, placement[op.x])) == 1:
         return [whole], whole.result
 
     middle = boxes[(len(boxes) - 1) // 2]

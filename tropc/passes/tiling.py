@@ -28,6 +28,7 @@ HOISTED_CELLS, HOISTED_VECTORS = {1: 16, 2: 6}, 4
 TEMPORARIES = {16: 2, 32: 5}  # by registers; with 32, a tile that fills them gains nothing and may spill
 PANEL_BYTES = 600 << 10  # beyond this, the weights of one column of tiles leave a second-level cache
 LATENCY = 4  # cycles between dependent operations, on the slower cores
+CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis
@@ -170,9 +171,13 @@ def tile_width(nest: Nest, unit: VectorUnit) -> int:
     return _best_width(_Problem.of(bunch_taps(nest, unit), unit))
 
 
+def cut_into(nest: Nest, axis: int, size: int) -> Iterator[Nest]:
+    """Split a parallel axis into (stretch, element): the full stretches, then what remains."""
+    return _cut(nest, axis, _share_columns(nest.shape[axis], size))
+
+
 def cut_columns(nest: Nest, width: int) -> Iterator[Nest]:
-    """Split the vector axis into (column, element): the full columns, then what remains."""
-    return _cut(nest, nest.vector_axis, _share_columns(nest.shape[nest.vector_axis], width))
+    return cut_into(nest, nest.vector_axis, width)
 
 
 def _order_loops(nest: Nest, rows: int) -> Nest:
