@@ -16,7 +16,7 @@ from tropc.passes.gpu.tiles import Tile
 # The least batch of each range, and the one that it is tuned for.
 _BATCHES = ((1, 1), (4, 8), (24, 64))
 # A range gets its own kernel if that saves this share of the time, launch included.
-_WORTH_A_KERNEL, _LAUNCH_CYCLES = 0.08, 3000
+_WORTH_A_KERNEL, _LAUNCH_CYCLES = 0.03, 3000
 _THREADS_PER_MULTIPROCESSOR = 1024
 _FILL_THREADS = 128
 
