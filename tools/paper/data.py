@@ -110,4 +110,6 @@ def load(name: str, folder: Path, progress: Progress) -> list[Split]:
     try:
         return read(path)
     except (OSError, EOFError, KeyError, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
-        raise TropcError(f"{path} does not hold {name} ({error}); remove it to download the data") from error
+        raise TropcError(
+            f"{path} does not hold {name} ({error}); give an empty folder to download the data"
+        ) from error
