@@ -34,6 +34,12 @@ def test_the_import_and_the_portable_function_follow_the_formula(semiring, plane
         np.testing.assert_allclose(portable, want, atol=1e-5)
 
 
+def test_the_portable_function_takes_an_empty_batch():
+    weights = random_weights(np.random.default_rng(0), [(2, 3), (3, 2)], [(2, 2), (2, 1)], planes=True)
+    (y,) = run_onnxruntime(attach_functions(transform_model(weights, batch="N")), {"x": normal(0, 6, 6)})
+    assert y.shape == (0, 4, 2)
+
+
 def test_the_semiring_is_linear_by_default():
     x, w = normal(1, 2, 3), normal(1, 1, 1, 1, 1, 1, 2, 3, 4, 5)
     np.testing.assert_allclose(

@@ -234,15 +234,16 @@ class PortableCSPNN:
 
         by, bx = op.Div(height, op.Mul(ry, uy)), op.Div(width, op.Mul(rx, ux))  # 1, unless planes switch
         digits = op.Transpose(
-            op.Reshape(x, op.join(batch, by, ry, uy, bx, rx, ux)), perm=[3, 6, 0, 1, 2, 4, 5]
+            op.Reshape(x, op.join(batch, by, ry, uy, bx, rx, ux)), perm=[0, 3, 6, 1, 2, 4, 5]
         )
-        blocks = op.Reshape(digits, op.join(count, batch, by, ry, bx, rx))
+        # The batch stays first, where Reshape's copying of a size of 0 is right for an empty one.
+        blocks = op.Reshape(digits, op.join(batch, count, by, ry, bx, rx))
         positions_first = op.Transpose(w, perm=[*STAGE_ORDER[-2:], *STAGE_ORDER[:-2]])
         kernels = op.Reshape(positions_first, op.join(count, ay, ry, ax, rx))
 
         def term(position: str) -> str:
             combine = "Mul" if reduction == "sum" else "Add"
-            return op.apply(combine, op.Gather(blocks, position), op.Gather(kernels, position))
+            return op.apply(combine, op.Gather(blocks, position, axis=1), op.Gather(kernels, position))
 
         empty = op.Expand(op.scalar(_IDENTITIES[reduction], like=x), op.join(batch, ay, ry, ax, rx))
         y = op.fold(reduction, count, empty, term)
