@@ -96,3 +96,12 @@ def test_a_loaded_layout_is_the_one_that_is_fitted():
 def test_bad_arguments_are_refused(action, message):
     with pytest.raises(TropcError, match=message):
         action(CSPNNClassifier(8, 2, 2), DIGITS.images[:3])
+
+
+@pytest.mark.parametrize("scale", [1e60, 1e-60])
+def test_images_that_float32_cannot_hold_are_not_given_a_class(scale):
+    model = CSPNNClassifier(8, 10).fit(DIGITS.images, DIGITS.target)
+    with pytest.raises(TropcError, match="too large or too small"):
+        model.predict(DIGITS.images[:3] * scale)
+    with pytest.raises(TropcError, match="must be a tensor"):
+        model(DIGITS.images[:3])

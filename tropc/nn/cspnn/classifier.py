@@ -99,4 +99,10 @@ class CSPNNClassifier(nn.Module):
         """The class of each image."""
         if not self.transform.occupied.any():
             raise TropcError("the classifier has no templates; call fit first")
-        return self(checks.images(images, self.transform.in_size).to(self.transform.weights[0])).argmax(-1)
+        given = checks.images(images, self.transform.in_size)
+        images = given.to(self.transform.weights[0])
+        best = self(images).max(-1)
+        vanished = given.bool().flatten(-2).any(-1).to(images.device) & ~images.bool().flatten(-2).any(-1)
+        if vanished.any() or not best.values.isfinite().all():
+            raise TropcError(f"the images' values are too large or too small for {images.dtype}; scale them")
+        return best.indices

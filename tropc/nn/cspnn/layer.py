@@ -125,6 +125,8 @@ class CSPNN(nn.Module):
         return matches.where(self._picked(self.occupied, points), -torch.inf)
 
     def _transform(self, input: Tensor, semiring: str, points: Tensor | None) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TropcError(f"the input must be a tensor, not a {type(input).__name__}; use torch.as_tensor")
         if input.shape[-2:] != self.in_size:
             raise TropcError(
                 f"expected an input of [..., {', '.join(map(str, self.in_size))}], not {list(input.shape)}"
