@@ -13,7 +13,7 @@ from tropc.ir.stages import Radices, size_of, weight_shapes
 from tropc.nn import arguments
 from tropc.nn.arguments import Sizes
 from tropc.nn.cspnn import checks
-from tropc.nn.cspnn.decomposition import Filter, as_power_of_two, decompose, root_mean_square
+from tropc.nn.cspnn.decomposition import Filter, as_power_of_two, decompose, unit_norm
 from tropc.nn.cspnn.factorisation import factorise
 from tropc.nn.cspnn.ordering import ORDERINGS, ordered_points
 from tropc.nn.cspnn.transform import basis_images, factor_index, opaque_transform, transform
@@ -127,6 +127,8 @@ class CSPNN(nn.Module):
         return matches.where(self._picked(self.occupied, points), -torch.inf)
 
     def _transform(self, input: Tensor, semiring: str, points: Tensor | None) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TropcError(f"the input must be a tensor, not a {type(input).__name__}; use torch.as_tensor")
         if input.shape[-2:] != self.in_size:
             raise TropcError(
                 f"expected an input of [..., {', '.join(map(str, self.in_size))}], not {list(input.shape)}"
@@ -190,31 +192,19 @@ class CSPNN(nn.Module):
             chosen = checks.indices(points, (*given.shape[:-2], 2), self.out_size, expected)
             chosen = chosen.reshape(-1, 2).to(given.device)
             self._check_unshared(chosen)
-        weights = self._as_weights(templates)
+        templates = unit_norm(templates) if self.semiring == "linear" else -templates
         if terms is not None:
             if self.semiring != "linear":
                 raise TropcError("terms is for the linear semiring; a tropical CSPNN never multiplies")
-            weights, filter = (
-                torch.vmap(partial(round_to_powers, terms=terms))(weights),
-                as_power_of_two(filter),
-            )
-        factors = decompose(weights, self.in_radices, filter, self.semiring, self.weights[0].dtype)
+            templates = torch.vmap(partial(round_to_powers, terms=terms))(templates)
+            filter = as_power_of_two(filter)
+        factors = decompose(templates, self.in_radices, filter, self.semiring, self.weights[0].dtype)
         if len(templates) and not self.occupied.any():
             self._drop_random_start()
         for weight, factor in zip(self.weights, factors, strict=True):
             weight[factor_index(weight.shape, chosen)] = factor
         self.occupied[chosen[:, 0], chosen[:, 1]] = True
         return chosen.reshape(*given.shape[:-2], 2)
-
-    def _as_weights(self, templates: Tensor) -> Tensor:
-        if self.semiring != "linear":
-            return -templates
-        norms = root_mean_square(templates) * math.sqrt(math.prod(self.in_size))
-        if not norms.all():
-            raise TropcError(
-                f"image {int(norms.argmin())} is all zeros, so it could never score highest; leave it out"
-            )
-        return templates / norms[:, None, None]
 
     def _slots(self, points: Tensor) -> Tensor:
         """Points that have the same slot would overwrite each other's weights."""
