@@ -8,7 +8,7 @@ import pytest
 
 import tropc
 from tests.random_layers import pick, sprinkle
-from tropc import compiler
+from tropc import pipeline
 from tropc.ir.builder import Builder
 from tropc.ir.expression import DTYPES, FUNCTIONS, Operand, call
 from tropc.ir.graph import Graph, Port
@@ -65,7 +65,7 @@ class Model(Builder):
 @pytest.fixture
 def compiled(tmp_path, monkeypatch, options, load):
     def compiled(model):
-        monkeypatch.setattr(compiler, "load_graph", lambda *_: fuse(model.graph()))
+        monkeypatch.setattr(pipeline, "load_graph", lambda *_: fuse(model.graph()))
         tropc.compile("net.onnx", output=tmp_path, **options)
         return load(tmp_path)
 

@@ -152,7 +152,7 @@ def gather(folder):
     """y = table[index], with a table that all samples share, and 2 samples to a pass."""
     table, index, y = port("table", 5, batched=False), port("index", 1, "int64"), port("y", 1)
     body = """int64_t i = index[blockIdx.x];
-        if (i < 0 || i >= 5) *status = 1; else y[blockIdx.x] = table[i];"""
+        if (i < 0 || i >= 5) *status = 4; else y[blockIdx.x] = table[i];"""
     source = kernel("pick", "float* table, int64_t* index, float* y, int* status", body, 1)
     launch = Launch("pick", 0, Grid(1, 1, 1, 1), 1, (table[0], index[0], y[0], STATUS_WORD), ANY_BATCH)
     return write_bundle(folder, Module(source, (launch,), 2), [table, index, y])

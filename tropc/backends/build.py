@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tropc.backends.audit import Audit, audit_library
-from tropc.backends.glue import ENTRY_POINTS, bundle_files, c_sources, write_blob
+from tropc.backends.glue import ENTRY_POINTS, bundle_files, c_sources
 from tropc.backends.link import link
 from tropc.backends.symbols import Symbols
 from tropc.backends.targets import Target
@@ -16,6 +16,7 @@ from tropc.passes.pack_constants import pack_constants
 from tropc.passes.plan_memory import plan_memory
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
+from tropc.runtime.toolchain import write_blob
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def build_for_cpu(
         write_object(symbols.functions(instruction_set), target.triple, instruction_set, folder / file)
     for file, text in c_sources(name, target, inputs, outputs, program, symbols, constants, arena).items():
         (folder / file).write_text(text)
-    write_blob(folder, "weights", constants.block)
+    write_blob(folder / ENTRY_POINTS, "weights", constants.block)
     library, archive, *_ = bundle_files(name)
     link(folder, ENTRY_POINTS, list(objects), target, library, archive)
     layers: list[list[Layer]] = [[] for _ in graph.layers()]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import jinja2
 
@@ -25,11 +24,6 @@ _C_TYPES = {dtype: f"{dtype}_t" for dtype in DTYPES} | {"float32": "float", "boo
 def bundle_files(name: str) -> list[str]:
     """What every bundle holds beside its manifest, the two libraries first."""
     return [f"lib{name}.so", f"lib{name}.a", f"{name}.h", "example.c", "CMakeLists.txt"]
-
-
-def write_blob(folder: Path, symbol: str, content: bytes) -> None:
-    """For `#embed`, which skips the first byte: clang refuses a file that starts like a byte order mark."""
-    (folder / f"{symbol}.bin").write_bytes(b"\0" + content)
 
 
 def c_string(text: str) -> str:

@@ -13,7 +13,7 @@ from tropc.passes.pack_constants import Constants
 from tropc.passes.plan_memory import Arena
 from tropc.runtime.cuda.images import KERNELS_FILE, LAUNCHER_FILE, capability, image_symbol, weights_symbol
 from tropc.runtime.manifest import Tensor
-from tropc.runtime.toolchain import stub_library
+from tropc.runtime.toolchain import stub_library, write_blob
 
 # A caller who cycles through this many sets of tensors pays for no update of a graph.
 KEPT_GRAPHS = 8
@@ -120,7 +120,7 @@ def write_host(
     for file, text in (sources | {KERNELS_FILE: module.source}).items():
         (folder / file).write_text(text)
     for symbol, content in blobs.items():
-        glue.write_blob(folder, symbol, content)
+        write_blob(folder / LAUNCHER_FILE, symbol, content)
     library, archive, *_ = files = bundle_files(name)
     system = stub_library(folder, target.host.architecture, "libdl.so.2", _SYSTEM_FUNCTIONS)
     link(folder, LAUNCHER_FILE, [], target.host, library, archive, [system])

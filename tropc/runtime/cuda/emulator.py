@@ -21,7 +21,7 @@ from tropc.runtime.cuda.images import KERNELS_FILE, LAUNCHER_FILE, capability, i
 from tropc.runtime.local import Library
 from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
 from tropc.runtime.status import Status
-from tropc.runtime.toolchain import C_SOURCES, compile_c, stub_library, zig
+from tropc.runtime.toolchain import C_SOURCES, compile_c, stub_library, write_blob, zig
 
 _SOURCES = C_SOURCES / "cuda/emulator"
 _MACHINE = platform.machine()
@@ -144,12 +144,13 @@ def _launcher(folder: Path, bundle: str | PathLike[str], manifest: Manifest) -> 
         weights_symbol(manifest.name),
         *(image_symbol(manifest.name, i) for i in manifest.instruction_sets),
     }
+    launcher = copy(LAUNCHER_FILE)
     for symbol in elf.get_section_by_name(".symtab").iter_symbols():
         if symbol.name in blobs:
             start = next(elf.address_offsets(symbol["st_value"]))
-            (folder / f"{symbol.name}.bin").write_bytes(library[start : start + symbol["st_size"]])
+            write_blob(folder / launcher, symbol.name, library[start : start + symbol["st_size"]])
     copy(f"{manifest.name}.h")
-    compile_c(folder, copy(LAUNCHER_FILE), "launcher.o", f"{_MACHINE}-linux-gnu")
+    compile_c(folder, launcher, "launcher.o", f"{_MACHINE}-linux-gnu")
     return "launcher.o"
 
 
