@@ -111,6 +111,13 @@ def test_tables_and_products_need_no_multiply(save, load, options, random, tmp_p
 
 
 @pytest.mark.parametrize("options", ["native", "cuda"], indirect=True)
+def test_a_float_times_a_literal_needs_no_multiply(build, load, options):
+    model = models.parse("g (float[5] x) => (float[5] y) { y = HardSwish (x) }")
+    network, x = load(build(model, mul_free=True, **options)), np.float32([-4, -1, 0, 0.3, 5])
+    np.testing.assert_allclose(network(x), x * np.clip(x / 6 + 0.5, 0, 1), 1e-6)
+
+
+@pytest.mark.parametrize("options", ["native", "cuda"], indirect=True)
 def test_weights_may_start_like_a_byte_order_mark(build, load, options):
     """As an int16 of -2 does."""
     w = np.frombuffer(b"\xfe\xff\x80\x3f" * 5, np.float32)

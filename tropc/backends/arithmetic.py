@@ -62,6 +62,8 @@ class Dialect:
     wrapping: Callable[[Callable[[Expr, Expr], Expr], Vector, Vector], Vector]
     # The functions that are called by name, on float32 alone.
     on_floats: Mapping[str, Callable[..., Vector]]
+    # The same bits, between int32 and float32.
+    reinterpret: Callable[[Vector, str], Vector] = Vector.reinterpret
 
 
 def _negative(dialect: Dialect, a: Vector) -> Vector:
@@ -134,8 +136,8 @@ def _functions(dialect: Dialect) -> dict[str, Callable[..., Vector]]:
         "bitwise_and": lambda a, b: a.apply(tirx.bitwise_and, b),
         "bitwise_or": lambda a, b: a.apply(tirx.bitwise_or, b),
         "bitwise_xor": lambda a, b: a.apply(tirx.bitwise_xor, b),
-        "as_int32": lambda a: a.reinterpret("int32"),
-        "as_float32": lambda a: a.reinterpret("float32"),
+        "as_int32": lambda a: dialect.reinterpret(a, "int32"),
+        "as_float32": lambda a: dialect.reinterpret(a, "float32"),
         "and": operator.and_,
         "or": operator.or_,
         "not": operator.invert,

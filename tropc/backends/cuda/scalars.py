@@ -49,7 +49,15 @@ def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> 
     return _call(f"tropc_fence{bits}", result).cast(a.dtype)  # or a + a + a would become a multiply
 
 
-_CUDA = Dialect(_wrapping, {name: partial(_call, function) for name, function in _ON_FLOATS.items()})
+def _reinterpret(a: Vector, dtype: str) -> Vector:
+    """TVM's own takes the operand's address, and a literal has none."""
+    function = "__float_as_int" if dtype == "int32" else "__int_as_float"
+    return a.apply(partial(tirx.call_pure_extern, dtype, function))
+
+
+_CUDA = Dialect(
+    _wrapping, {name: partial(_call, function) for name, function in _ON_FLOATS.items()}, _reinterpret
+)
 
 
 class Code(Block):
