@@ -29,7 +29,7 @@ RELATIVE_TOLERANCE = 1e-6
 # Under --precision or --mul-free, a value may be off by this share of the largest, or by a multiple of the
 # error that the compile measured; but never by more than a guaranteed bound.
 APPROXIMATE_TOLERANCE, _MEASURED_MULTIPLE = {"fp32": 0.005, "int16": 0.005, "int8": 0.05}, 3
-# Such an error can change a ranking, so this share of integer results, or else one, may be anything.
+# Such an error can change a ranking, so this share of integer results, or one of several, may be anything.
 _CHANGED_RANKINGS = 0.05
 # How much rounding the model itself makes of a value is found by disturbing inputs and weights by this share.
 JITTER = 3e-7
@@ -167,7 +167,7 @@ def _clamped(sample: Sample, manifest: Manifest) -> Sample:
     if manifest.precision == "fp32" or not manifest.accuracy:
         return sample
     return [
-        array if may_be_indices(tensor) else np.clip(array, *ends).astype(array.dtype)
+        array if may_be_indices(tensor) else np.asarray(np.clip(array, *ends), array.dtype)
         for array, tensor, ends in zip(
             sample, manifest.inputs, manifest.accuracy["input_ranges"], strict=True
         )
@@ -253,7 +253,7 @@ def verify(
         ):
             break
     for output in compress(result.outputs, is_ranking):
-        output.allowed = max(1, int(_CHANGED_RANKINGS * output.values))
+        output.allowed = max(int(output.values > 1), int(_CHANGED_RANKINGS * output.values))
     # A tap that seldom wins can change without any sample showing it.
     compiled, given = manifest.source_weights, fingerprint(proto)
     if compiled["layout"] == given["layout"] and compiled["values"] != given["values"]:

@@ -231,6 +231,20 @@ def test_verify_allows_the_rounding_and_no_more(save, tmp_path, options):
     assert tropc.verify(bundle, save(other)).outputs[0].wrong
 
 
+def test_verify_takes_a_scalar_input(save, tmp_path):
+    path = save(parse("g (float x) => (float y) { y = Sigmoid (x) }"))
+    tropc.compile(path, output=tmp_path / "net", precision="int16", input_range="0:1")
+    assert tropc.verify(tmp_path / "net", path).passed
+
+
+def test_verify_fails_if_the_only_answer_is_wrong(save, tmp_path):
+    text = "g (float[1,3] x) => (int64[1,1] y) {{ y = {} <axis=1> (x) }}"
+    bundle, sample = tmp_path / "net", tmp_path / "one.npy"
+    tropc.compile(save(parse(text.format("ArgMax"))), output=bundle, precision="int16", input_range="0:1")
+    np.save(sample, [[0.1, 0.5, 0.9]])
+    assert not tropc.verify(bundle, save(parse(text.format("ArgMin"))), inputs=sample).passed
+
+
 def test_verify_allows_few_changed_rankings(save, tmp_path):
     def ranking(function):
         return save(parse(f"g (float[200,9] x) => (int64[200,1] y) {{ y = {function} <axis=1> (x) }}"))
