@@ -16,6 +16,7 @@ SAMPLES = normal(4, 3, 32, 32)
         ({"precision": "int8"}, "--calibrate SAMPLES.*--input-range LO:HI"),
         ({"precision": "int16", "input_range": "1:0"}, "the lesser first"),
         ({"precision": "int16", "input_range": "0:inf"}, "two finite numbers"),
+        ({"precision": "int16", "input_range": "-1e308:1e308"}, "two finite numbers"),
         ({"precision": "int16", "input_range": "0,1"}, "such as 0:1"),
         ({"precision": "int16", "input_range": 1}, "such as 0:1"),
         ({"precision": "int16", "input_range": "0:1", "calibrate": SAMPLES}, "Leave one out"),
@@ -61,3 +62,10 @@ def test_ranges_too_wide_to_be_of_use_are_refused(build):
     with pytest.raises(tropc.TropcError, match=r"would be off by .* Give --calibrate"):
         build(model, precision="int16", input_range="-1:1")
     build(model, precision="int16", calibrate=normal(16, 64))
+
+
+@pytest.mark.parametrize("input_range", ["0.2:0.8", "300:400", "-1:0.5"])
+def test_a_range_that_makes_an_integer_input_constant_is_refused(build, input_range):
+    model = parse("g (uint8[4] x) => (float[4] y) { y = Cast <to=1> (x) }")
+    with pytest.raises(tropc.TropcError, match="fewer than two values of input 'x', which is uint8"):
+        build(model, precision="int16", input_range=input_range)

@@ -11,7 +11,7 @@ import numpy as np
 from tropc.description import describe_port
 from tropc.errors import TropcError
 from tropc.ir.counts import count
-from tropc.ir.graph import Graph
+from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import FLOAT32, INT16, Contraction, Operation
 from tropc.ir.powers import COARSE, FINE, Powers
 from tropc.passes.fixed_point.intervals import intervals, limits_of
@@ -61,12 +61,19 @@ def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -
             raise TropcError("--calibrate: the samples hold NaN or an infinity. Give finite ones.")
         return [(float(stack.min()), float(stack.max())) for stack in stacks]
 
-    def within_type(dtype: np.dtype) -> Range | None:
-        least, most = map(float, limits_of(dtype))
+    def within_type(port: Port) -> Range | None:
+        least, most = map(float, limits_of(dtype := port.value.dtype))
         low, high = np.clip(numerics.input_range or (least, most), least, most)
+        if dtype.kind in "iu":
+            low, high = np.ceil(low), np.floor(high)
+            if low >= high:
+                raise TropcError(
+                    f"--input-range holds fewer than two values of input {port.name!r}, which is {dtype}. "
+                    "Give the range of the integers themselves, or --calibrate samples."
+                )
         return (float(low), float(high)) if np.isfinite(low) else None
 
-    ranges = [within_type(port.value.dtype) for port in graph.inputs]
+    ranges = list(map(within_type, graph.inputs))
     if None in ranges and numerics.precision != "fp32":
         raise TropcError(
             f"--precision {numerics.precision} must know how large the inputs are. Give --calibrate SAMPLES, "
@@ -142,7 +149,10 @@ def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]
     try:
         expected = outputs_on(graph, samples)
     except IndexError as error:
-        raise TropcError(f"the samples give a Gather node an index that is out of range ({error})") from error
+        raise TropcError(
+            f"{'the samples' if given else 'random inputs'} give a Gather node an index that is out of range "
+            f"({error}). Give --calibrate samples that the model can run."
+        ) from error
 
     changed, bounds = graph, None
     if numerics.precision != "fp32":

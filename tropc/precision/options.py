@@ -4,19 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tropc.errors import TropcError
 from tropc.samples import Samples
 
 PRECISIONS = ("fp32", "int16", "int8")
 InputRange = str | Sequence[float]
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def _parsed(given: InputRange) -> tuple[float, float]:
     try:
         low, high = map(float, given.split(":") if isinstance(given, str) else given)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         low = high = math.nan
-    if not -math.inf < low < high < math.inf:
+    if not -_LARGEST_FLOAT <= low < high <= _LARGEST_FLOAT:
         raise TropcError(
             f"--input-range: {given!r} is not two finite numbers, the lesser first, such as 0:1."
         )
