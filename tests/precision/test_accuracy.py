@@ -207,6 +207,14 @@ def test_a_uint8_image_needs_no_float_arithmetic(save):
     )
 
 
+def test_the_summary_says_where_inputs_are_clamped(build, capsys):
+    """A range that was meant for the normalised image is an easy mistake, and the error cannot show it."""
+    model = parse("g (uint8[4] x) => (float[4] y) { y = Cast <to=1> (x) }")
+    manifest = read_manifest(build(model, precision="int16", input_range="-1:1"))
+    output.show(manifest.as_json() | {"bundle": "net"}, output.compiled, json=False)
+    assert "Scaled for x from 0 to 1." in capsys.readouterr().out
+
+
 def test_a_layer_that_would_lose_too_much_stays_at_int16(build, capsys):
     """The second layer takes a large offset away again, so it needs the low bits of its input."""
     text = """g (float[1,4,10,10] x) => (float[1,4,6,6] y) {
