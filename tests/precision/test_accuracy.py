@@ -207,6 +207,12 @@ def test_a_uint8_image_needs_no_float_arithmetic(save):
     )
 
 
+def test_an_image_may_be_centred_in_integers(save):
+    text = "g (uint8[4] x) => (float[4] y) { a = Cast <to=6> (x)  b = Sub (a, half)  y = Cast <to=1> (b) }"
+    graph, _ = approximated(path := save(parse(text, half=np.int32(128))), "int16")
+    assert worst_error(path, graph, [np.uint8([0, 1, 128, 255])]) == 0
+
+
 def test_the_summary_says_where_inputs_are_clamped(build, capsys):
     """A range that was meant for the normalised image is an easy mistake, and the error cannot show it."""
     model = parse("g (uint8[4] x) => (float[4] y) { y = Cast <to=1> (x) }")

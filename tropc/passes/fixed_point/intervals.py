@@ -59,7 +59,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "negative": lambda x: (-x[1], -x[0]),
     "absolute": _absolute,
     "where": _where,
-    "to_float32": lambda x: x,
+    **{f"to_{dtype}": lambda x: x for dtype in ("float32", "int16", "int32", "int64")},
 }
 
 
