@@ -15,10 +15,12 @@ from tests.models import normal, parse
 from tropc.cli import output
 from tropc.ir.builder import Builder
 from tropc.ir.counts import multiplies
+from tropc.ir.expression import evaluate
 from tropc.ir.graph import Graph, Port
-from tropc.ir.operations import FLOAT32, Contraction, Value
+from tropc.ir.operations import FLOAT32, INT32, Contraction, Value
 from tropc.ir.reference import run_graph
 from tropc.nn import CSPNN, CSPNNClassifier, power_of_two_weights
+from tropc.passes.fixed_point.formats import WIDE_LIMIT, Format, rescaling
 from tropc.passes.mul_free import floats
 from tropc.pipeline import load_approximated, load_graph
 from tropc.precision.options import Numerics
@@ -94,6 +96,13 @@ def test_the_longest_sums_do_not_wrap(build, mul_free):
         np.testing.assert_allclose(
             np.ravel(network(np.full((1, 5000), x, "f"))[1]), 5000 * (inside + 1), rtol=0.02
         )
+
+
+@pytest.mark.parametrize("shift", [1, 30, 31, 40])
+def test_rounding_the_widest_integers_does_not_wrap(shift):
+    source, x = Format(INT32, 0, -WIDE_LIMIT, WIDE_LIMIT), np.int32([-WIDE_LIMIT, -1, 0, WIDE_LIMIT])
+    rounded = evaluate(rescaling(source, Format(INT32, -shift, -WIDE_LIMIT, WIDE_LIMIT)), [x])
+    assert np.abs(rounded - x / 2**shift).max() <= 0.5
 
 
 OPERATORS = [

@@ -77,8 +77,10 @@ def rescaling(source: Format, target: Format) -> Expression:
     """Rounds half up, and clamps."""
     x, shift = _cast(IDENTITY, source.dtype, INT32), target.exponent - source.exponent
     reached = source.low, source.high
-    if shift < 0:
-        shift = min(-shift, 31)
+    if shift < -30:  # nothing is over half a step, and adding that half could overflow
+        x, reached = call("bitwise_and", x, 0), (0, 0)
+    elif shift < 0:
+        shift = -shift
         half = 1 << shift - 1
         x = call("shift_right", call("add", x, half), shift)
         reached = source.low + half >> shift, source.high + half >> shift
