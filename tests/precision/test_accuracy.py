@@ -15,10 +15,12 @@ from tests.models import normal, parse
 from tropc.cli import output
 from tropc.ir.builder import Builder
 from tropc.ir.counts import multiplies
+from tropc.ir.expression import evaluate
 from tropc.ir.graph import Graph, Port
-from tropc.ir.operations import FLOAT32, Contraction, Value
+from tropc.ir.operations import FLOAT32, INT32, Contraction, Value
 from tropc.ir.reference import run_graph
 from tropc.nn import CSPNN, CSPNNClassifier, power_of_two_weights
+from tropc.passes.fixed_point.formats import WIDE_LIMIT, Format, rescaling
 from tropc.passes.mul_free import floats
 from tropc.pipeline import load_approximated, load_graph
 from tropc.precision.options import Numerics
@@ -94,6 +96,13 @@ def test_the_longest_sums_do_not_wrap(build, mul_free):
         np.testing.assert_allclose(
             np.ravel(network(np.full((1, 5000), x, "f"))[1]), 5000 * (inside + 1), rtol=0.02
         )
+
+
+@pytest.mark.parametrize("shift", [1, 30, 31, 40])
+def test_rounding_the_widest_integers_does_not_wrap(shift):
+    source, x = Format(INT32, 0, -WIDE_LIMIT, WIDE_LIMIT), np.int32([-WIDE_LIMIT, -1, 0, WIDE_LIMIT])
+    rounded = evaluate(rescaling(source, Format(INT32, -shift, -WIDE_LIMIT, WIDE_LIMIT)), [x])
+    assert np.abs(rounded - x / 2**shift).max() <= 0.5
 
 
 OPERATORS = [
@@ -207,6 +216,20 @@ def test_a_uint8_image_needs_no_float_arithmetic(save):
     )
 
 
+def test_an_image_may_be_centred_in_integers(save):
+    text = "g (uint8[4] x) => (float[4] y) { a = Cast <to=6> (x)  b = Sub (a, half)  y = Cast <to=1> (b) }"
+    graph, _ = approximated(path := save(parse(text, half=np.int32(128))), "int16")
+    assert worst_error(path, graph, [np.uint8([0, 1, 128, 255])]) == 0
+
+
+def test_the_summary_says_where_inputs_are_clamped(build, capsys):
+    """A range that was meant for the normalised image is an easy mistake, and the error cannot show it."""
+    model = parse("g (uint8[4] x) => (float[4] y) { y = Cast <to=1> (x) }")
+    manifest = read_manifest(build(model, precision="int16", input_range="-1:1"))
+    output.show(manifest.as_json() | {"bundle": "net"}, output.compiled, json=False)
+    assert "Scaled for x from 0 to 1." in capsys.readouterr().out
+
+
 def test_a_layer_that_would_lose_too_much_stays_at_int16(build, capsys):
     """The second layer takes a large offset away again, so it needs the low bits of its input."""
     text = """g (float[1,4,10,10] x) => (float[1,4,6,6] y) {
@@ -229,6 +252,20 @@ def test_verify_allows_the_rounding_and_no_more(save, tmp_path, options):
     other = models.paper_network()
     other.graph.node[1].attribute[0].s = b"min"
     assert tropc.verify(bundle, save(other)).outputs[0].wrong
+
+
+def test_verify_takes_a_scalar_input(save, tmp_path):
+    path = save(parse("g (float x) => (float y) { y = Sigmoid (x) }"))
+    tropc.compile(path, output=tmp_path / "net", precision="int16", input_range="0:1")
+    assert tropc.verify(tmp_path / "net", path).passed
+
+
+def test_verify_fails_if_the_only_answer_is_wrong(save, tmp_path):
+    text = "g (float[1,3] x) => (int64[1,1] y) {{ y = {} <axis=1> (x) }}"
+    bundle, sample = tmp_path / "net", tmp_path / "one.npy"
+    tropc.compile(save(parse(text.format("ArgMax"))), output=bundle, precision="int16", input_range="0:1")
+    np.save(sample, [[0.1, 0.5, 0.9]])
+    assert not tropc.verify(bundle, save(parse(text.format("ArgMin"))), inputs=sample).passed
 
 
 def test_verify_allows_few_changed_rankings(save, tmp_path):
