@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 from rich.progress import Progress
+
+import tropc
 from tools.markdown import print_table
 from tools.paper import data
 from tools.paper.data import Split
-
-import tropc
 from tropc.precision.options import PRECISIONS
 from tropc.runtime import load
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 from rich.progress import Progress
-from tools.paper.data import CIFAR, MNIST, Split, load
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 import tropc
 from tools.accuracy import print_accuracies
+from tools.paper.data import CIFAR, MNIST, Split, load
 from tropc.nn import TropicalConv2d, power_of_two_weights
 
 BATCH = 64
