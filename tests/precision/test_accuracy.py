@@ -216,6 +216,23 @@ def test_a_uint8_image_needs_no_float_arithmetic(save):
     )
 
 
+def test_a_range_for_floats_leaves_masks_and_indices_alone(save):
+    text = """g (float[2] x, bool[2] mask, int64[2] order) => (float[2] y) {
+        a = Gather (x, order)  b = Where (mask, w, a)  y = Mul (b, b) }"""
+    path = save(parse(text, w=np.float32([5, 7])))
+    graph, accuracy = approximated(path, "int16", input_range="-0.5:0.5")
+    (y,) = run_graph(graph, [np.float32([0.3, -0.4]), np.array([True, False]), np.int64([1, 0])])
+    assert np.abs(y - [25, 0.09]).max() <= accuracy["outputs"][0]["error_bound"] < 0.01
+
+
+def test_a_comparison_that_no_sample_met_does_not_wrap(save):
+    text = """g (float[2] x, float[2] z) => (float[2] y) {
+        a = Equal (x, z)  b = Cast <to=1> (a)  c = Mul (b, large)  y = Add (c, x) }"""
+    samples = {"x": np.float32([0, 1]), "z": np.float32([1, 0])}
+    graph, _ = approximated(save(parse(text, large=np.float32(2048))), "int16", samples)
+    np.testing.assert_array_equal(run_graph(graph, [np.zeros(2, np.float32)] * 2)[0], 2048)
+
+
 def test_an_image_may_be_centred_in_integers(save):
     text = "g (uint8[4] x) => (float[4] y) { a = Cast <to=6> (x)  b = Sub (a, half)  y = Cast <to=1> (b) }"
     graph, _ = approximated(path := save(parse(text, half=np.int32(128))), "int16")

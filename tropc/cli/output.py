@@ -102,10 +102,13 @@ def _accuracy(report: Report) -> Lines:
     wider = [layer["name"] for layer in report["layers"] if layer.get("precision") == "int16"]
     if wider and report["precision"] == "int8":
         yield _text(f"Kept at int16, since int8 would lose too much: {_some_of(wider)}.", "yellow")
-    if report["precision"] != "fp32":
-        ranges = zip(report["inputs"], accuracy["input_ranges"], strict=True)
-        named = [f"{tensor['name']} from {low:.4g} to {high:.4g}" for tensor, (low, high) in ranges]
-        yield _text(f"Scaled for {_some_of(named)}. Values beyond that are clamped.")
+    clamped = [
+        f"{tensor['name']} from {ends[0]:.5g} to {ends[1]:.5g}"
+        for tensor, ends in zip(report["inputs"], accuracy["input_ranges"], strict=True)
+        if report["precision"] != "fp32" and tensor["dtype"].endswith(("float32", "int8", "int16"))
+    ]
+    if clamped:
+        yield _text(f"Scaled for {_some_of(clamped)}. Values beyond that are clamped.")
     samples = (
         f"{accuracy['samples']:,} {'calibration samples' if accuracy['calibrated'] else 'random inputs'}"
     )

@@ -21,7 +21,7 @@ from tropc.passes.mul_free import without_multiplies
 from tropc.passes.split import split_operations
 from tropc.precision.errors import Error, errors_on, outputs_on
 from tropc.precision.options import Numerics
-from tropc.samples import VERIFIED_SAMPLES, Sample, given_samples, samples_within
+from tropc.samples import VERIFIED_SAMPLES, Sample, given_samples, may_be_indices, samples_within
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,24 @@ def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -
         stacks = [np.stack(arrays) for arrays in zip(*samples, strict=True)]
         if not all(np.isfinite(stack).all() for stack in stacks):
             raise TropcError("--calibrate: the samples hold NaN or an infinity. Give finite ones.")
-        return [(float(stack.min()), float(stack.max())) for stack in stacks]
+        return [
+            (0.0, 1.0) if stack.dtype == bool else (float(stack.min()), float(stack.max()))
+            for stack in stacks
+        ]
 
     def within_type(port: Port) -> Range | None:
         least, most = map(float, limits_of(dtype := port.value.dtype))
-        low, high = np.clip(numerics.input_range or (least, most), least, most)
-        if dtype.kind in "iu":
+        if dtype.kind == "b" or not numerics.input_range:
+            return (least, most) if np.isfinite(least) else None
+        low, high = np.clip(numerics.input_range, least, most)
+        if dtype.kind in "iu" and not may_be_indices(describe_port(port)):
             low, high = np.ceil(low), np.floor(high)
             if low >= high:
                 raise TropcError(
                     f"--input-range holds fewer than two values of input {port.name!r}, which is {dtype}. "
                     "Give the range of the integers themselves, or --calibrate samples."
                 )
-        return (float(low), float(high)) if np.isfinite(low) else None
+        return float(low), float(high)
 
     ranges = list(map(within_type, graph.inputs))
     if None in ranges and numerics.precision != "fp32":

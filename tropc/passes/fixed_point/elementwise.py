@@ -95,7 +95,9 @@ def _from_integer(op: Elementwise, x: Value, numbers: Numbers, builder: Builder)
             op, f"{x.name!r} can be {low:g} to {high:g}. Give --calibrate samples, or use --precision fp32."
         )
     error = numbers.span(x) if x in numbers.uncertain else 0
-    if x.dtype.kind != "b":
+    if x.dtype.kind == "b":
+        low, high = 0, 1  # whatever the samples showed, since it is not clamped
+    else:
         limits = np.iinfo(x.dtype)
         x = builder.apply("maximum", x, low) if low > limits.min else x
         x = builder.apply("minimum", x, high) if high < limits.max else x
