@@ -46,7 +46,7 @@ def build_for_cpu(
         write_object(symbols.functions(instruction_set), target.triple, instruction_set, folder / file)
     for file, text in c_sources(name, target, inputs, outputs, program, symbols, constants, arena).items():
         (folder / file).write_text(text)
-    write_blob(folder / ENTRY_POINTS, "weights", constants.block)
+    write_blob(folder, "weights", constants.block)
     library, archive, *_ = bundle_files(name)
     link(folder, ENTRY_POINTS, list(objects), target, library, archive)
     layers: list[list[Layer]] = [[] for _ in graph.layers()]

@@ -1,6 +1,7 @@
 """Small builders for TIR over strided views."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -144,6 +145,14 @@ class Block:
     def declare(self, view: View, pointers: dict[Buffer, Expr]) -> TirBuffer:
         """Memory that starts at the view's first element. Each view gets its own, to be walked on its own."""
         return self.memory_at(address(self.memory_at(pointers[view.buffer]), view.offset))
+
+    @contextmanager
+    def nested(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+        """What is added inside becomes the body that `wrap` is given."""
+        outer, self._statements = self._statements, []
+        yield
+        body, self._statements = self.finish(), outer
+        self.add(wrap(body))
 
     def finish(self) -> Stmt:
         return tirx.stmt_seq(*self._statements)

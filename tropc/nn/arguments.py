@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from tropc.errors import TropcError
 
 Sizes = int | Sequence[int]
@@ -23,6 +25,12 @@ def count(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, Integral) or int(value) < least:
         raise TropcError(f"{name} must be an integer of at least {least}, not {value!r}")
     return int(value)
+
+
+def dtype(value: torch.dtype | None) -> torch.dtype | None:
+    if value is not None and not value.is_floating_point:
+        raise TropcError(f"dtype must be a floating-point type, not {value}")
+    return value
 
 
 def per_axis(name: str, value: Sizes, rank: int, least: int = 1) -> tuple[int, ...]:

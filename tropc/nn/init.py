@@ -17,14 +17,13 @@ from torch import Tensor, nn
 
 from tropc.errors import TropcError
 from tropc.nn.branched import ParallelConv
-from tropc.nn.layers import INITIAL_SPREAD, TropicalConv, TropicalLayer, TropicalLinear
+from tropc.nn.layers import INITIAL_SPREAD, ORDINARY_LAYERS, TropicalConv, TropicalLayer, TropicalLinear
 
 # How far a favourite leads, in standard deviations of the layer's input.
 _LEAD = 2.0
 _ADAM_EPSILON = 1e-8
 # Adam squares gradients, which shrink as activations grow, and float32 ends near 1e-38.
 _LARGEST_SPREAD = 1e15
-_ORDINARY = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def _reductions(layer: TropicalLayer) -> list[tuple[str | None, str]]:
@@ -77,7 +76,7 @@ def calibrate_(model: nn.Module, *samples: Tensor, lr: float) -> list[dict[str, 
     names = {
         module: name
         for name, module in model.named_modules()
-        if isinstance(module, (TropicalLayer, *_ORDINARY))
+        if isinstance(module, (TropicalLayer, *ORDINARY_LAYERS))
         and all(parameter.requires_grad for parameter in module.parameters())
     }
     scales: dict[Tensor, float] = {}

@@ -14,6 +14,8 @@ Device = torch.device | str | int | None
 
 # Weights are added to activations, so their scale follows the activations', near 1, and not the fan-in.
 INITIAL_SPREAD = 0.5
+# The counterparts that multiply.
+ORDINARY_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class TropicalLayer(nn.Module):
@@ -25,8 +27,7 @@ class TropicalLayer(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], bias: bool, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
-        if dtype is not None and not dtype.is_floating_point:
-            raise TropcError(f"dtype must be a floating-point type, not {dtype}")
+        dtype = arguments.dtype(dtype)
         for name in self._weight_names:
             self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         self.register_parameter("bias", nn.Parameter(self.weights[0].new_empty(shape[0])) if bias else None)

@@ -9,8 +9,8 @@ from torch.nn.utils import parametrize
 
 from tropc.errors import TropcError
 from tropc.ir.powers import FINE
+from tropc.nn.layers import ORDINARY_LAYERS
 
-_ORDINARY = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # Terms go this many octaves below a tensor's largest weight. Integer layers have room for about that many.
 _OCTAVES = 10
 
@@ -44,7 +44,7 @@ def power_of_two_weights(model: nn.Module, terms: int = 2) -> Iterator[None]:
 
     Afterwards the layers hold the rounded weights, in the same parameters.
     """
-    layers = [module for module in model.modules() if isinstance(module, _ORDINARY)]
+    layers = [module for module in model.modules() if isinstance(module, ORDINARY_LAYERS)]
     if not layers:
         raise TropcError(f"{type(model).__name__} has no nn.Linear or nn.Conv layer whose weights to round")
     for layer in layers:

@@ -13,6 +13,7 @@ from tropc.ir.expression import IDENTITY, Literal, call
 from tropc.ir.graph import Graph
 from tropc.ir.machine import Gpu, VectorUnit
 from tropc.ir.operations import (
+    INT32,
     Concat,
     Contraction,
     Elementwise,
@@ -35,8 +36,6 @@ from tropc.passes.placement import Placement, places_of_parts
 from tropc.passes.slicing import sliced_layouts
 from tropc.passes.staging import Emitter, Stager, copy
 from tropc.runtime.status import Status
-
-_INT32 = np.dtype(np.int32)
 
 
 def _largest(views: Iterable[View]) -> View:
@@ -123,7 +122,7 @@ def _checked_offsets(indices: View, extent: int, stride: int, emitter: Emitter) 
     index = call("to_int64", IDENTITY)
     is_outside = call("or", call("less", index, -extent), call("less_equal", extent, index))
     outside = call("where", is_outside, Literal(int(Status.INDEX_OUT_OF_RANGE), "int32"), 0)
-    flag = View.allocate((), Storage.ARENA, dtype=_INT32).broadcast(indices.shape)
+    flag = View.allocate((), Storage.ARENA, dtype=INT32).broadcast(indices.shape)
     emitter.kernels.append(
         Kernel((_in_fewest_loops(Reduction("max", 0, flag, outside, (indices,))),), reports_status=True)
     )
@@ -132,13 +131,13 @@ def _checked_offsets(indices: View, extent: int, stride: int, emitter: Emitter) 
     from_start = call("where", call("less", index, 0), call("add", index, extent), index)
     # A GPU runs on past a failed check.
     safe = call("minimum", call("maximum", from_start, 0), extent - 1)
-    offsets = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
+    offsets = View.allocate(indices.shape, Storage.ARENA, dtype=INT32)
     emitter.emit(Assignment(offsets, safe, (indices,)))
     if stride == 1:
         return offsets
     # A table takes the place of a multiply.
-    table = View.of(np.arange(extent, dtype=_INT32) * stride).with_axes(0, 1, [], []).broadcast(indices.shape)
-    scaled = View.allocate(indices.shape, Storage.ARENA, dtype=_INT32)
+    table = View.of(np.arange(extent, dtype=INT32) * stride).with_axes(0, 1, [], []).broadcast(indices.shape)
+    scaled = View.allocate(indices.shape, Storage.ARENA, dtype=INT32)
     emitter.emit(Assignment(scaled, IDENTITY, (table,), offsets))
     return scaled
 
@@ -150,7 +149,7 @@ def _gather(op: Gather, placement: Placement, emitter: Emitter) -> View:
     elif op.indices.data is None:
         offsets = _checked_offsets(placement[op.indices], source.shape[axis], source.strides[axis], emitter)
     else:
-        offsets = View.of(np.asarray(op.indices.data.astype(np.int64) * source.strides[axis], _INT32))
+        offsets = View.of(np.asarray(op.indices.data.astype(np.int64) * source.strides[axis], INT32))
 
     def in_output(source_axis: int) -> Sequence[int]:
         return (

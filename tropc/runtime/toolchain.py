@@ -48,10 +48,6 @@ def stub_library(folder: Path, architecture: str, soname: str, functions: Sequen
     return stub
 
 
-def write_blob(source: Path, symbol: str, content: bytes) -> None:
-    """For a C file to `#embed`. It skips a byte, since clang refuses what starts like a byte order mark.
-
-    The launchers of earlier bundles skip none.
-    """
-    skipped = b"\0" if "clang::offset(1)" in source.read_text() else b""
-    source.with_name(f"{symbol}.bin").write_bytes(skipped + content)
+def write_blob(folder: Path, symbol: str, content: bytes) -> None:
+    """For a C file to `#embed`. It skips a byte, since clang refuses what starts like a byte order mark."""
+    (folder / f"{symbol}.bin").write_bytes(b"\0" + content)

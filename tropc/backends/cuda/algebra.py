@@ -9,8 +9,8 @@ from tropc.backends import tir
 from tropc.backends.cuda.scalars import Code, Typed, named
 from tropc.backends.tir import Expr
 from tropc.ir.expression import Operand, call
-from tropc.ir.fold import INT16, INT32, Fold
-from tropc.ir.operations import FLOAT32, REDUCER_FUNCTION, Reducer, identity_of
+from tropc.ir.fold import Fold
+from tropc.ir.operations import FLOAT32, INT16, INT32, REDUCER_FUNCTION, Reducer, identity_of
 
 _A, _B = Operand(0), Operand(1)
 PRODUCT = call("multiply", _A, _B)

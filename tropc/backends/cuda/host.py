@@ -120,7 +120,7 @@ def write_host(
     for file, text in (sources | {KERNELS_FILE: module.source}).items():
         (folder / file).write_text(text)
     for symbol, content in blobs.items():
-        write_blob(folder / LAUNCHER_FILE, symbol, content)
+        write_blob(folder, symbol, content)
     library, archive, *_ = files = bundle_files(name)
     system = stub_library(folder, target.host.architecture, "libdl.so.2", _SYSTEM_FUNCTIONS)
     link(folder, LAUNCHER_FILE, [], target.host, library, archive, [system])

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import Dialect, compute_in
-from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
+from tropc.backends.tir import Block, Expr, TirBuffer
 from tropc.backends.vectors import Vector
 from tropc.ir.expression import Expression
 
@@ -94,17 +94,10 @@ class Code(Block):
         self.do("__syncthreads")
 
     @contextmanager
-    def _inside(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
-        outer, self._statements = self._statements, []
-        yield
-        outer.append(wrap(self.finish()))
-        self._statements = outer
-
-    @contextmanager
     def when(self, *conditions: Expr) -> Iterator[None]:
         """If all hold. Those that are Python's True cost nothing."""
         tests = [condition for condition in conditions if condition is not True]
-        with self._inside(lambda body: tirx.IfThenElse(all_of(tests), body, None) if tests else body):
+        with self.nested(lambda body: tirx.IfThenElse(all_of(tests), body, None) if tests else body):
             yield
 
     @contextmanager
@@ -115,7 +108,7 @@ class Code(Block):
             return
         index, kind = tirx.Var(name, "int32"), tirx.ForKind.UNROLLED if unrolled else tirx.ForKind.SERIAL
         annotations = {"disable_unroll": True} if unrolled is False else {}
-        with self._inside(lambda body: tirx.For(index, 0, extent, kind, body, annotations=annotations)):
+        with self.nested(lambda body: tirx.For(index, 0, extent, kind, body, annotations=annotations)):
             yield index
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""What both GPU schedules do in a thread: find a tile, reduce footprints into it, and finish its results."""
+"""What both GPU schedules do in a thread: find a tile, load its footprints, and finish its results."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,12 +1,12 @@
 """TIR with run-time loop bounds, written in the order in which it runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from tvm import tirx
 
 from tropc.backends import tir
-from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
+from tropc.backends.tir import Block, Expr, TirBuffer
 from tropc.backends.vectors import Vector
 
 
@@ -20,24 +20,17 @@ class Code(Block):
         self.lanes = lanes
 
     @contextmanager
-    def _nested(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
-        outer, self._statements = self._statements, []
-        yield
-        body, self._statements = self.finish(), outer
-        self.add(wrap(body))
-
-    @contextmanager
     def loop(self, start: Expr, stop: Expr, step: Expr = 1) -> Iterator[Expr]:
         """`range(start, stop, step)`, for a positive step."""
         counter, rounds = (
             tirx.Var("i", "int64"),
             self.bind(tirx.truncdiv(index(stop - start + step - 1), step)),
         )
-        with self._nested(lambda body: tirx.For(counter, index(0), rounds, tirx.ForKind.SERIAL, body)):
+        with self.nested(lambda body: tirx.For(counter, index(0), rounds, tirx.ForKind.SERIAL, body)):
             yield self.bind(start + counter * step)
 
     def only_if(self, condition: Expr) -> AbstractContextManager[None]:
-        return self._nested(lambda body: tirx.IfThenElse(condition, body, None))
+        return self.nested(lambda body: tirx.IfThenElse(condition, body, None))
 
     def memory(self, address: Expr, dtype: str = "float32") -> TirBuffer:
         return self.memory_at(tirx.reinterpret(tir.pointer_type(dtype), tirx.Cast("uint64", address)))

@@ -16,12 +16,6 @@ def semiring(value: str) -> str:
     return arguments.choice("semiring", value, tuple(SEMIRINGS))
 
 
-def dtype(value: torch.dtype | None) -> torch.dtype | None:
-    if value is not None and not value.is_floating_point:
-        raise TropcError(f"dtype must be a floating-point type, not {value}")
-    return value
-
-
 def radices(name: str, value: Any) -> Radices:
     if not isinstance(value, Sequence) or not value:
         raise TropcError(f"{name} must list a (y, x) pair, or one number, for each layer, not {value!r}")

@@ -98,7 +98,7 @@ def decompose(
     """
     radices, linear = checks.radices("radices", radices), checks.semiring(semiring) == "linear"
     images = checks.images(images, size_of(radices))
-    dtype = checks.dtype(dtype) or torch.promote_types(images.dtype, torch.float32)
+    dtype = arguments.dtype(dtype) or torch.promote_types(images.dtype, torch.float32)
     pyramid = [images.double()]
     for pair in radices[:-1]:
         blocks = _blocks(pyramid[-1], pair)

@@ -67,7 +67,7 @@ class CSPNN(nn.Module):
         self.planes = bool(planes)
         self.semiring = checks.semiring(semiring)
         self.ordering = arguments.choice("ordering", ordering, ORDERINGS)
-        dtype = checks.dtype(dtype)
+        dtype = arguments.dtype(dtype)
         if in_radices is None and out_radices is None:
             radices = factorise(self.in_size, self.out_size, 1 if planes else capacity)
         else:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from tropc.errors import TropcError
 from tropc.ir.expression import IDENTITY, Operand, call
-from tropc.ir.fold import INT16, INT32, Fold
+from tropc.ir.fold import Fold
+from tropc.ir.operations import INT16, INT32
 from tropc.ir.program import Assignment, Part, Reduction
 from tropc.ir.view import MAX_BUFFER_ELEMENTS, Storage, View
 from tropc.passes.staging import Emitter

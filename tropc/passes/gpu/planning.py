@@ -77,6 +77,13 @@ def best_plan(fold: Fold, least_batch: int, gpu: Gpu) -> Plan:
     return min(plans_for(fold, least_batch, gpu), key=lambda plan: cycles(plan, gpu))
 
 
+def _is_worth_a_kernel(plan: Plan, earlier: Plan, gpu: Gpu) -> bool:
+    """Beside the plan of the smaller batches, run on this one."""
+    reused = replace(earlier, tile=Tile(plan.tile.fold, earlier.tile.extents))
+    new, old = (cycles(each, gpu) + _LAUNCH_CYCLES for each in (plan, reused))
+    return new < old * (1 - _WORTH_A_KERNEL)
+
+
 def variants(folds: tuple[Fold, ...], batch: Batch, gpu: Gpu) -> list[Variant]:
     if len(folds) > 1:
         batched = (batch.applied(fold, 1) for fold in folds)
@@ -87,9 +94,7 @@ def variants(folds: tuple[Fold, ...], batch: Batch, gpu: Gpu) -> list[Variant]:
         if least <= batch.most:
             fold = batch.applied(folds[0], min(typical, batch.most))
             plan = best_plan(fold, least, gpu)
-            earlier = [replace(each, tile=Tile(fold, each.tile.extents)) for each in chosen.values()][-1:]
-            new, *old = (cycles(each, gpu) + _LAUNCH_CYCLES for each in (plan, *earlier))
-            if not old or new < old[0] * (1 - _WORTH_A_KERNEL):
+            if not chosen or _is_worth_a_kernel(plan, chosen[max(chosen)], gpu):
                 chosen[least] = plan
     stops = [*list(chosen)[1:], batch.most + 1]
     return [Variant((chosen[least],), range(least, stop)) for least, stop in zip(chosen, stops, strict=True)]

@@ -8,8 +8,8 @@ from itertools import combinations
 
 import numpy as np
 
-from tropc.ir.fold import INT16, INT32, Fold
-from tropc.ir.operations import Shape
+from tropc.ir.fold import Fold
+from tropc.ir.operations import INT16, INT32, Shape
 from tropc.ir.view import View, row_major_strides
 
 WORD_BYTES = 4

@@ -148,7 +148,7 @@ def _launcher(folder: Path, bundle: str | PathLike[str], manifest: Manifest) -> 
     for symbol in elf.get_section_by_name(".symtab").iter_symbols():
         if symbol.name in blobs:
             start = next(elf.address_offsets(symbol["st_value"]))
-            write_blob(folder / launcher, symbol.name, library[start : start + symbol["st_size"]])
+            write_blob(folder, symbol.name, library[start : start + symbol["st_size"]])
     copy(f"{manifest.name}.h")
     compile_c(folder, launcher, "launcher.o", f"{_MACHINE}-linux-gnu")
     return "launcher.o"

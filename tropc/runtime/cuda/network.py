@@ -74,7 +74,7 @@ class CudaNetwork(Network):
         )
 
     def run_on_device(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: int = 0) -> None:
-        """Queue the model on `stream`, writing into `outputs`. It waits only if the model checks indices."""
+        """Queue the model on `stream`, writing into `outputs`. It waits only to check indices or for NaN."""
         self.bind(inputs, outputs, stream)()
 
     def _borrow(
