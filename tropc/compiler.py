@@ -5,10 +5,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from tropc.backends import glue
 from tropc.backends.build import Built, build_for_cpu
 from tropc.backends.cuda import host as cuda_host
 from tropc.backends.cuda.build import build_for_gpu
+from tropc.backends.platforms import PLATFORMS
 from tropc.backends.selection import NATIVE, select_target
 from tropc.backends.targets import GpuTarget, Target
 from tropc.description import describe_layer, describe_near_misses, describe_port
@@ -41,7 +41,9 @@ def _require_clean(built: Built, layers: list[dict[str, Any]]) -> None:
 
 
 def _bundle_files(name: str, target: Target | GpuTarget) -> list[str]:
-    return cuda_host.bundle_files(name) if isinstance(target, GpuTarget) else glue.bundle_files(name)
+    if isinstance(target, GpuTarget):
+        return cuda_host.bundle_files(name)
+    return PLATFORMS[target.system].files(name, target)
 
 
 def _build(
@@ -59,6 +61,7 @@ def _build(
         built = build_for_cpu(graph, name, target, inputs, outputs, folder)
     layers = _layers(graph, built)
     _require_clean(built, layers)
+    cpu_side = target.host if isinstance(target, GpuTarget) else target
     manifest = Manifest(
         name=name,
         compiler=f"tropc {__version__}",
@@ -79,6 +82,8 @@ def _build(
         source_weights=graph.source_weights,
         files={file: digest((folder / file).read_bytes()) for file in _bundle_files(name, target)},
         accuracy=accuracy,
+        system=cpu_side.system,
+        libraries=PLATFORMS[cpu_side.system].libraries(name, cpu_side),
     )
     write_manifest(manifest, folder)
     return manifest

@@ -40,19 +40,25 @@ def audit_bundle(folder: Path) -> dict[str, Any]:
     from tropc.backends.cuda.audit import audit_images, images_in
 
     manifest = read_manifest(folder)
-    library = read_file(folder, manifest.library)
+    libraries = {file: read_file(folder, file) for file in manifest.libraries}
     try:
         # A CUDA bundle's host code computes grid sizes, never touches a value, and is not audited.
-        audit = audit_images(images_in(library)) if manifest.target == CUDA.name else audit_library(library)
+        if manifest.target == CUDA.name:
+            audit = audit_images(images_in(libraries[manifest.library]))
+        else:
+            audit = audit_library(*libraries.values())
     except TropcError as error:
         raise TropcError(
             f"cannot audit {folder / manifest.library}: {error}. Compile the model again."
         ) from error
     failures = audit.failures(manifest.multiplying_kernels, manifest.layers)
     explained = [audit.explain(name) for name in failures]
-    # The static library holds the same object, so it is as clean as long as it is the compiler's.
-    if digest(read_file(folder, manifest.archive)) != manifest.files[manifest.archive]:
-        explained.append(f"{manifest.archive}: changed since it was compiled, so the audit does not cover it")
+    # A static library holds the same objects, so it is as clean as long as it is the compiler's.
+    explained += [
+        f"{file}: changed since it was compiled, so the audit does not cover it"
+        for file in manifest.archives
+        if digest(read_file(folder, file)) != manifest.files[file]
+    ]
     kernels = [
         {
             "name": name,
@@ -70,7 +76,7 @@ def audit_bundle(folder: Path) -> dict[str, Any]:
         "library": manifest.library,
         "target": manifest.target,
         "architecture": manifest.architecture,
-        "unchanged": digest(library) == manifest.files[manifest.library],
+        "unchanged": all(digest(content) == manifest.files[file] for file, content in libraries.items()),
         "passed": not explained,
         "failures": explained,
         "multiplication_free": all(found.is_clean for found in audit.functions.values()),

@@ -224,7 +224,8 @@ def verify(
     proto = read_model(model)
     try:
         manifest = read_manifest(bundle)
-        read_intact_file(bundle, manifest, manifest.archive)
+        for file in manifest.archives:
+            read_intact_file(bundle, manifest, file)
         network = load(bundle, device=device)
     except DamagedFileError as error:
         return Verification(problems=[str(error)])

@@ -11,7 +11,7 @@ import torch
 
 from tests.nn.reference import LAYERS, assert_same_gradients, autograd_conv, numpy_conv, sample
 from tropc import TropcError
-from tropc.backends.targets import TARGETS
+from tropc.backends.targets import HOSTS
 from tropc.backends.training.kernel import build
 from tropc.ir.training import Convolution, Variant
 from tropc.nn import compiled, dispatch, kernel_cache
@@ -22,7 +22,7 @@ from tropc.runtime import host
 SEEDS = int(os.environ.get("TROPC_TEST_SEEDS", "1"))
 RUNNABLE = {
     each.name: replace(target, instruction_sets=(each,))
-    for target in TARGETS.values()
+    for target in HOSTS.values()
     for each in target.instruction_sets
     if host.runs(target.architecture, each.name)
 }
@@ -96,7 +96,7 @@ def test_every_instruction_set(name, window, channel, scaled, cut_by_chance, mon
 
 @pytest.mark.parametrize("channel", ["sum", "min"])
 def test_the_other_architecture_builds(channel):
-    (other,) = (t for t in TARGETS.values() if t.architecture != platform.machine())
+    (other,) = (t for t in HOSTS.values() if t.architecture != platform.machine())
     variant = Variant("max", channel, True, True, False, 2, 4, backward=True, to_input=True)
     assert build(variant, replace(other, instruction_sets=other.instruction_sets[:1])).startswith(b"\x7fELF")
 

@@ -65,6 +65,7 @@ def write_bundle(
         *("net", "tropc", "cuda", None, target.host.architecture, list(images), "fp32"),
         *(input_tensors, [output_tensor], arena.size, len(constants.block), layers, [], {}, True, [], {}),
         {file: digest((folder / file).read_bytes()) for file in files},
+        libraries=["libnet.so"],
     )
     write_manifest(manifest, folder)
     return folder

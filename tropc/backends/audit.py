@@ -1,21 +1,14 @@
 """Read a linked library's machine code, and find every instruction that might multiply."""
 
-import io
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import capstone
-from elftools.common.exceptions import ELFError
-from elftools.elf.constants import SH_FLAGS
-from elftools.elf.elffile import ELFFile
-
-from tropc.backends.instructions import ARCHITECTURES, Architecture
+from tropc.backends.binaries import Stretch, read_code
+from tropc.backends.instructions import ARCHITECTURES
+from tropc.backends.instructions.architecture import Architecture
 from tropc.errors import TropcError
-
-BETWEEN_FUNCTIONS = "(between functions)"
-_ELF_MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 
 
 @dataclass
@@ -69,33 +62,10 @@ class Audit:
         return f"{name}: {counts or 'calls ' + ', '.join(sorted(found.callees))}"
 
 
-def symbols_of(elf: ELFFile, kind: str) -> list[Any]:
-    table = elf.get_section_by_name(".symtab")
-    if table is None:
-        raise TropcError("its symbols were stripped")
-    return [symbol for symbol in table.iter_symbols() if symbol["st_info"]["type"] == kind]
-
-
-def _stretches(elf: ELFFile) -> Iterator[tuple[str, int, bytes]]:
-    """(function, address, code) for every executable byte."""
-    functions = sorted((s["st_value"], s["st_size"], s.name) for s in symbols_of(elf, "STT_FUNC"))
-    for section in elf.iter_sections():
-        if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR:
-            code, base, done = section.data(), section["sh_addr"], 0
-            for address, size, name in functions:
-                if base <= address < base + len(code):
-                    yield BETWEEN_FUNCTIONS, base + done, code[done : address - base]
-                    done = address - base + size
-                    yield name, address, code[address - base : done]
-            yield BETWEEN_FUNCTIONS, base + done, code[done:]
-
-
 def _examine(
-    audit: FunctionAudit, address: int, code: bytes, architecture: Architecture, entries: dict[int, str]
+    audit: FunctionAudit, stretch: Stretch, architecture: Architecture, entries: dict[int, str]
 ) -> None:
-    decoder = capstone.Cs(*architecture.decoder)
-    decoder.skipdata = True  # bytes that do not decode come back as ".byte", which is on no list
-    for _, _, mnemonic, operands in decoder.disasm_lite(code, address):
+    for mnemonic, operands in architecture.decode(stretch.code, stretch.address):
         audit.instructions += 1
         if not architecture.harmless.fullmatch(mnemonic):
             (audit.multiplies if architecture.multiplying.search(mnemonic) else audit.unknown)[mnemonic] += 1
@@ -104,21 +74,19 @@ def _examine(
             destination = int(last, 0) if last[0].isdigit() and "[" not in operands else -1
             if destination in entries:
                 audit.callees.add(entries[destination])
-            elif not address <= destination < address + len(code):
+            elif not 0 <= destination - stretch.address < len(stretch.code):
                 audit.unknown[f"{mnemonic} to an unknown place"] += 1
 
 
-def audit_library(library: bytes) -> Audit:
-    try:
-        elf = ELFFile(io.BytesIO(library))
-        architecture = ARCHITECTURES[_ELF_MACHINES[elf["e_machine"]]]
-        stretches = [stretch for stretch in _stretches(elf) if stretch[2]]
-    except (ELFError, KeyError) as error:
-        raise TropcError(f"it is not a library that tropc wrote ({error})") from error
-    if not stretches:
-        raise TropcError("it holds no machine code")
-    entries = {address: name for name, address, _ in stretches}
+def audit_library(*libraries: bytes) -> Audit:
+    """A function that several architectures have is reported once, with all their instructions."""
     functions: dict[str, FunctionAudit] = {}
-    for name, address, code in stretches:
-        _examine(functions.setdefault(name, FunctionAudit(name)), address, code, architecture, entries)
+    for code in (code for library in libraries for code in read_code(library)):
+        stretches = [stretch for stretch in code.stretches if stretch.code]
+        if not stretches:
+            raise TropcError("it holds no machine code")
+        entries = {stretch.address: stretch.function for stretch in stretches}
+        for stretch in stretches:
+            found = functions.setdefault(stretch.function, FunctionAudit(stretch.function))
+            _examine(found, stretch, ARCHITECTURES[code.architecture], entries)
     return Audit(functions)

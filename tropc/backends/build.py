@@ -1,19 +1,20 @@
 """From a graph to the files of a bundle, for a CPU. `cuda/build.py` does the same for a GPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tropc.backends.audit import Audit, audit_library
-from tropc.backends.glue import ENTRY_POINTS, bundle_files, c_sources
-from tropc.backends.link import link
+from tropc.backends.glue import ENTRY_POINTS, c_sources
+from tropc.backends.platforms import PLATFORMS
+from tropc.backends.platforms.linking import Linking, Slice
 from tropc.backends.symbols import Symbols
 from tropc.backends.targets import Target
 from tropc.ir.graph import Graph
-from tropc.ir.program import Layer, kernels_of
+from tropc.ir.program import Layer, Program, kernels_of
 from tropc.passes.lower import lower
-from tropc.passes.pack_constants import pack_constants
-from tropc.passes.plan_memory import plan_memory
+from tropc.passes.pack_constants import Constants, pack_constants
+from tropc.passes.plan_memory import Arena, plan_memory
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 from tropc.runtime.toolchain import write_blob
@@ -33,37 +34,83 @@ class Built:
     audit: Audit
 
 
-def build_for_cpu(
-    graph: Graph, name: str, target: Target, inputs: Sequence[Tensor], outputs: Sequence[Tensor], folder: Path
-) -> Built:
-    from tropc.backends.codegen import write_object  # TVM takes seconds to load, so refusals come first
+@dataclass(frozen=True)
+class _Lowered:
+    """The program for one architecture. `layers` holds the parts of each of the graph's layers."""
 
+    target: Target
+    program: Program
+    constants: Constants
+    arena: Arena
+    symbols: Symbols
+    layers: list[list[Layer]]
+
+    def kernels(self, layer: int) -> list[str]:
+        return [
+            self.symbols.of(kernel, each)
+            for each in self.target.instruction_sets
+            for part in self.layers[layer]
+            for kernel in kernels_of(part.steps)
+        ]
+
+    def multiplying(self) -> list[str]:
+        return [
+            symbol
+            for each in self.target.instruction_sets
+            for symbol, kernel in self.symbols.functions(each).items()
+            if kernel.multiplies
+        ]
+
+
+def _lower(graph: Graph, name: str, target: Target) -> _Lowered:
     encoded = in_words(graph, target.unit)
     program, constants = pack_constants(lower(encoded, target.unit))
-    arena, symbols, sets = plan_memory(program), Symbols(name, program), target.instruction_sets
-    objects = {f"{each.name}.o": each for each in sets}
-    for file, instruction_set in objects.items():
-        write_object(symbols.functions(instruction_set), target.triple, instruction_set, folder / file)
-    for file, text in c_sources(name, target, inputs, outputs, program, symbols, constants, arena).items():
-        (folder / file).write_text(text)
-    write_blob(folder, "weights", constants.block)
-    library, archive, *_ = bundle_files(name)
-    link(folder, ENTRY_POINTS, list(objects), target, library, archive)
     layers: list[list[Layer]] = [[] for _ in graph.layers()]
     for number, lowered in zip(graph.layer_numbers(encoded.operations), program.layers, strict=True):
         layers[number].append(lowered)
+    return _Lowered(target, program, constants, plan_memory(program), Symbols(name, program), layers)
+
+
+def _write_slice(
+    lowered: _Lowered, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], folder: Path
+) -> Slice:
+    from tropc.backends.codegen import write_object  # TVM takes seconds to load, so refusals come first
+
+    target, symbols, constants = lowered.target, lowered.symbols, lowered.constants
+    folder.mkdir(exist_ok=True)
+    objects = {f"{each.name}.o": each for each in target.instruction_sets}
+    for file, instruction_set in objects.items():
+        write_object(symbols.functions(instruction_set), target.triple, instruction_set, folder / file)
+    sources = c_sources(name, target, inputs, outputs, lowered.program, symbols, constants, lowered.arena)
+    for file, text in sources.items():
+        (folder / file).write_text(text)
+    write_blob(folder, "weights", constants.block)
+    return Slice(target, folder, ENTRY_POINTS, list(objects))
+
+
+def build_for_cpu(
+    graph: Graph, name: str, target: Target, inputs: Sequence[Tensor], outputs: Sequence[Tensor], folder: Path
+) -> Built:
+    lowered = [_lower(graph, name, each) for each in target.slices]
+    # The architectures share a header, and so the size of their arena.
+    arena_bytes = max(each.arena.size for each in lowered)
+    lowered = [replace(each, arena=replace(each.arena, size=arena_bytes)) for each in lowered]
+    folders = [folder, *(folder / each.triple for each in target.companions)]
+    slices = [
+        _write_slice(each, name, inputs, outputs, place) for each, place in zip(lowered, folders, strict=True)
+    ]
+    platform, first = PLATFORMS[target.system], lowered[0]
+    platform.link(Linking(name, target, inputs, outputs, arena_bytes, folder, slices))
     return Built(
         architecture=target.architecture,
-        instruction_sets=[each.name for each in sets],
-        arena_bytes=arena.size,
-        weight_bytes=len(constants.block),
-        schedules=[next(filter(None, (part.schedule for part in parts)), None) for parts in layers],
+        instruction_sets=[each.name for each in target.instruction_sets],
+        arena_bytes=arena_bytes,
+        weight_bytes=len(first.constants.block),
+        schedules=[next(filter(None, (part.schedule for part in parts)), None) for parts in first.layers],
         kernels=[
-            [symbols.of(kernel, each) for each in sets for part in parts for kernel in kernels_of(part.steps)]
-            for parts in layers
+            [symbol for each in lowered for symbol in each.kernels(layer)]
+            for layer in range(len(first.layers))
         ],
-        multiplying=[
-            symbol for each in sets for symbol, kernel in symbols.functions(each).items() if kernel.multiplies
-        ],
-        audit=audit_library((folder / library).read_bytes()),
+        multiplying=list(dict.fromkeys(symbol for each in lowered for symbol in each.multiplying())),
+        audit=audit_library(*((folder / file).read_bytes() for file in platform.libraries(name, target))),
     )

@@ -9,6 +9,7 @@ from tropc.backends.targets import (
     AVX2,
     AVX512,
     CUDA,
+    HOSTS,
     INTEGRATED_GPUS,
     SSE2,
     TARGETS,
@@ -30,7 +31,7 @@ _X86_LEVELS = {
 
 def native_target() -> Target | None:
     """This machine's family, with only the best instruction set that it runs."""
-    for target in TARGETS.values():
+    for target in HOSTS.values():
         for instruction_set in target.instruction_sets:
             if host.runs(target.architecture, instruction_set.name):
                 instruction_set = TUNED.get((host.cpu_name(), instruction_set), instruction_set)
@@ -75,9 +76,9 @@ def cuda_target(cpu: str | None = None, host_name: str | None = None) -> GpuTarg
     images = CUDA.images if cpu is None else _gpu_images(cpu)
     if host_name is None:
         host_name = "arm" if set(images) <= INTEGRATED_GPUS or platform.machine() == "aarch64" else "x86"
-    if str(host_name) not in TARGETS:
-        raise TropcError(f"--host: unknown host {host_name!r}. The hosts are {', '.join(TARGETS)}.")
-    return replace(CUDA, images=images, host=TARGETS[host_name], cpu=cpu)
+    if str(host_name) not in HOSTS:
+        raise TropcError(f"--host: unknown host {host_name!r}. The hosts are {', '.join(HOSTS)}.")
+    return replace(CUDA, images=images, host=HOSTS[host_name], cpu=cpu)
 
 
 def select_target(name: str, cpu: str | None = None, host_name: str | None = None) -> Target | GpuTarget:

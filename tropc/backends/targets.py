@@ -26,6 +26,13 @@ class Target:
     page_size: int
     instruction_sets: tuple[InstructionSet, ...]
     cpu: str | None = None
+    system: str = "linux"
+    # Further architectures that the same bundle serves. Each is lowered and linked by itself.
+    companions: tuple["Target", ...] = ()
+
+    @property
+    def slices(self) -> tuple["Target", ...]:
+        return (self, *self.companions)
 
     @property
     def unit(self) -> VectorUnit:
@@ -76,6 +83,8 @@ TARGETS = {
         Target("arm", "64-bit ARM Linux", "aarch64", "aarch64-linux-gnu", 65536, (NEON,)),
     )
 }
+# Where the compiler itself runs, and what a GPU sits beside.
+HOSTS = {name: TARGETS[name] for name in ("x86", "arm")}
 CUDA = GpuTarget(
     "cuda", "NVIDIA GPUs on Linux", ("sm_100", "sm_90", "sm_87", "sm_80", "compute_90"), TARGETS["x86"]
 )

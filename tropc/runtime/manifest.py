@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -66,18 +66,22 @@ class Manifest:
     files: dict[str, str]
     # What --precision or --mul-free changed, if either was given. docs/precision.md lists the keys.
     accuracy: dict[str, Any] | None = None
+    system: str = "linux"
+    # The linked files, which the audit reads. The first is the one to load.
+    libraries: list[str] = field(default_factory=list)
 
     @property
     def library(self) -> str:
-        return f"lib{self.name}.so"
+        return self.libraries[0]
 
     @property
-    def archive(self) -> str:
-        return f"lib{self.name}.a"
+    def archives(self) -> list[str]:
+        """The static libraries, which hold the same objects as the linked ones."""
+        return [file for file in self.files if file.endswith((".a", ".lib"))]
 
     def as_json(self) -> dict[str, Any]:
         fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
-        if self.accuracy is None:  # which leaves a manifest that every version of tropc reads
+        if self.accuracy is None:
             del fields["accuracy"]
         return fields
 
@@ -125,6 +129,7 @@ def read_manifest(folder: str | PathLike[str]) -> Manifest:
     del fields["format"], fields["format_version"]
     for side in ("inputs", "outputs"):
         fields[side] = [Tensor(**tensor) for tensor in fields[side]]
+    fields.setdefault("libraries", [f"lib{fields['name']}.so"])
     return Manifest(**fields)
 
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from tropc.backends.audit import Audit, FunctionAudit, symbols_of
+from tropc.backends.audit import Audit, FunctionAudit
+from tropc.backends.binaries import symbols_of
 from tropc.backends.cuda import sass
 from tropc.backends.cuda.flow import audit_steps
 from tropc.backends.cuda.ptx_steps import ptx_steps

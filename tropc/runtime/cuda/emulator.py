@@ -137,7 +137,7 @@ def _launcher(folder: Path, bundle: str | PathLike[str], manifest: Manifest) -> 
         return f"./{name}"
 
     if manifest.architecture == _MACHINE:
-        return copy(manifest.archive)
+        return copy(f"lib{manifest.name}.a")
     library = read_intact_file(bundle, manifest, manifest.library)
     elf = ELFFile(io.BytesIO(library))
     blobs = {

@@ -1,0 +1,76 @@
+"""Find the machine code in a linked library, and the function that each byte of it belongs to."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
+
+from tropc.errors import TropcError
+
+BETWEEN_FUNCTIONS = "(between functions)"
+_ELF_MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    function: str
+    address: int
+    code: bytes
+
+
+@dataclass(frozen=True)
+class Code:
+    """`stretches` cover every executable byte."""
+
+    architecture: str
+    stretches: list[Stretch]
+
+
+def symbols_of(elf: ELFFile, kind: str) -> list[Any]:
+    table = elf.get_section_by_name(".symtab")
+    if table is None:
+        raise TropcError("its symbols were stripped")
+    return [symbol for symbol in table.iter_symbols() if symbol["st_info"]["type"] == kind]
+
+
+def stretches_of(base: int, code: bytes, functions: Iterable[tuple[int, int, str]]) -> Iterator[Stretch]:
+    """Cut a section at `functions`, each an address, a size and a name."""
+    done = 0
+    for address, size, name in sorted(functions):
+        if base <= address < base + len(code):
+            yield Stretch(BETWEEN_FUNCTIONS, base + done, code[done : address - base])
+            done = address - base + size
+            yield Stretch(name, address, code[address - base : done])
+    yield Stretch(BETWEEN_FUNCTIONS, base + done, code[done:])
+
+
+def _read_elf(library: bytes) -> list[Code]:
+    try:
+        elf = ELFFile(io.BytesIO(library))
+        functions = [(s["st_value"], s["st_size"], s.name) for s in symbols_of(elf, "STT_FUNC")]
+        stretches = [
+            stretch
+            for section in elf.iter_sections()
+            if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
+            for stretch in stretches_of(section["sh_addr"], section.data(), functions)
+        ]
+        return [Code(_ELF_MACHINES[elf["e_machine"]], stretches)]
+    except (ELFError, KeyError) as error:
+        raise TropcError(f"it is not a library that tropc wrote ({error})") from error
+
+
+_READERS: dict[bytes, Callable[[bytes], list[Code]]] = {
+    b"\x7fELF": _read_elf,
+}
+
+
+def read_code(library: bytes) -> list[Code]:
+    """One entry for each architecture in the file."""
+    for magic, read in _READERS.items():
+        if library.startswith(magic):
+            return read(library)
+    raise TropcError("it is not a library that tropc wrote")

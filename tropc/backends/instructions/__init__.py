@@ -1,0 +1,13 @@
+"""Which machine instructions are known not to multiply.
+
+These are allow-lists: an instruction that is not on one, or that cannot be decoded, fails the audit.
+"""
+
+from tropc.backends.instructions.aarch64 import AARCH64
+from tropc.backends.instructions.architecture import Architecture
+from tropc.backends.instructions.x86_64 import X86_64
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "x86_64": X86_64,
+    "aarch64": AARCH64,
+}
