@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 from tvm.ir import TupleType
 
-from tropc.backends import tir
+from tropc.backends import llvm_text, tir
 from tropc.backends.map_schedule import assignment_loops
 from tropc.backends.pointer_walk import walk_pointers
 from tropc.backends.reduce_schedule import reduction_loops
@@ -72,4 +72,8 @@ def write_functions(
     module = tvm.IRModule(functions)
     with target:
         module = _TO_VECTORS(tirx.transform.BindTarget(target)(module))
-        tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path), "o")
+        built = tvm.get_global_func("target.build.llvm")(module, target)
+    if llvm_text.needs_tidying(triple):
+        llvm_text.write_tidy_object(built.inspect_source("ll"), triple, path)
+    else:
+        built.write_to_file(str(path), "o")

@@ -1,0 +1,38 @@
+"""Make an object from TVM's optimised LLVM module, for formats whose linkers cannot tidy one afterwards.
+
+TVM exports every kernel, and adds two half-float helpers, which in Mach-O and COFF clash between objects.
+"""
+
+import re
+from pathlib import Path
+
+from tropc.runtime.toolchain import zig
+
+_HALF_HELPERS = re.compile(
+    r"^define weak [^\n]*@__(truncsfhf2|extendhfsf2)\(.*?^}$", re.MULTILINE | re.DOTALL
+)
+_KERNEL_HEAD = re.compile(r"^define dllexport (.*#\d+)", re.MULTILINE)
+# LLVM drops the debug information of a module that does not state its version.
+_DEBUG_VERSION = '"Debug Info Version"'
+_ABI_ATTRIBUTES = {
+    "apple": 'uwtable "frame-pointer"="non-leaf"',
+    "windows": "uwtable",
+}
+
+
+def needs_tidying(triple: str) -> bool:
+    return any(system in triple for system in _ABI_ATTRIBUTES)
+
+
+def write_tidy_object(module: str, triple: str, path: Path) -> None:
+    attributes = next(words for system, words in _ABI_ATTRIBUTES.items() if system in triple)
+    # In COFF, "hidden" becomes a directive that Microsoft's linker does not know.
+    visibility = "dso_local" if "windows" in triple else "hidden"
+    text = _KERNEL_HEAD.sub(rf"define {visibility} \1 {attributes}", _HALF_HELPERS.sub("", module))
+    source = path.with_suffix(".ll")
+    source.write_text(text.replace(_DEBUG_VERSION, '"unused"'))
+    zig(
+        *("clang", f"--target={triple}", "-O2", "-w", "-Xclang", "-disable-llvm-passes"),
+        *("-c", source.name, "-o", path.name),
+        folder=path.parent,
+    )
