@@ -11,7 +11,7 @@ from tropc.backends.cuda.build import build_for_gpu
 from tropc.backends.platforms import PLATFORMS
 from tropc.backends.selection import NATIVE, select_target
 from tropc.backends.targets import GpuTarget, Target
-from tropc.description import describe_layer, describe_near_misses, describe_port
+from tropc.description import describe_layers, describe_near_misses, describe_port
 from tropc.errors import CheckFailedError, TropcError
 from tropc.frontend.shapes import ShapeOption
 from tropc.ir.counts import count
@@ -26,9 +26,10 @@ from tropc.version import __version__
 
 
 def _layers(graph: Graph, built: Built) -> list[dict[str, Any]]:
+    layers = describe_layers(graph, built.encoded)
     return [
-        describe_layer(ops) | {"schedule": schedule, "kernels": list(dict.fromkeys(kernels))}
-        for ops, schedule, kernels in zip(graph.layers(), built.schedules, built.kernels, strict=True)
+        layer | {"schedule": schedule, "kernels": list(dict.fromkeys(kernels))}
+        for layer, schedule, kernels in zip(layers, built.schedules, built.kernels, strict=True)
     ]
 
 
@@ -84,6 +85,7 @@ def _build(
         accuracy=accuracy,
         system=cpu_side.system,
         libraries=PLATFORMS[cpu_side.system].libraries(name, cpu_side),
+        vector_bytes=built.vector_bytes,
     )
     write_manifest(manifest, folder)
     return manifest

@@ -7,6 +7,7 @@ from typing import Any
 from tropc.ir.counts import count, multiplies
 from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Contraction, Operation
+from tropc.ir.work import work_of_layers
 from tropc.runtime.manifest import Tensor
 
 
@@ -34,7 +35,7 @@ def _arithmetic(ops: Sequence[Operation]) -> dict[str, Any]:
     return ({"precision": f"int{max(bits)}"} if bits else {}) | ({"terms": max(terms)} if terms else {})
 
 
-def describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
+def _describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
     tropical = [op for op in ops if isinstance(op, Contraction) and op.arithmetic.combine == "add"]
     constants = {value for op in ops for value in op.inputs if value.data is not None}
     return {
@@ -49,3 +50,9 @@ def describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
         "output_bytes": ops[-1].output.nbytes,
         "multiplication_free": not any(map(multiplies, ops)),
     }
+
+
+def describe_layers(graph: Graph, encoded: Graph) -> list[dict[str, Any]]:
+    """`encoded` is the graph with its operands as the kernels take them."""
+    works = work_of_layers(graph, encoded)
+    return [_describe_layer(ops) | {"work": work} for ops, work in zip(graph.layers(), works, strict=True)]

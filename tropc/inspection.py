@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 
 def inspect_model(path: Path, shape: "ShapeOption" = None, *, ir: bool = False) -> dict[str, Any]:
-    from tropc.description import describe_layer, describe_near_misses, describe_port
+    from tropc.description import describe_layers, describe_near_misses, describe_port
     from tropc.ir.counts import count
     from tropc.ir.printer import format_graph
     from tropc.pipeline import load_graph
 
     graph = load_graph(path, shape)
-    layers = list(map(describe_layer, graph.layers()))
+    layers = describe_layers(graph, graph)
     return {
         "name": path.stem,
         "inputs": [asdict(describe_port(port)) for port in graph.inputs],

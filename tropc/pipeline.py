@@ -46,7 +46,8 @@ def load_unfused(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
         shapes = input_shapes(model.graph, shape)
         graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
     graph = replace(graph, source_weights=fingerprint(model))
-    return sink_broadcasts(_lifted(choose_cspnn_forms(graph)))
+    written, collapsed = _lifted(graph), choose_cspnn_forms(graph)
+    return replace(sink_broadcasts(written if collapsed is graph else _lifted(collapsed)), written=written)
 
 
 def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:

@@ -32,6 +32,8 @@ class Built:
     kernels: list[list[str]]
     multiplying: list[str]
     audit: Audit
+    encoded: Graph  # with its operands as the kernels take them
+    vector_bytes: list[int]  # of each instruction set
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Lowered:
     """The program for one architecture. `layers` holds the parts of each of the graph's layers."""
 
     target: Target
+    encoded: Graph
     program: Program
     constants: Constants
     arena: Arena
@@ -68,7 +71,7 @@ def _lower(graph: Graph, name: str, target: Target) -> _Lowered:
     layers: list[list[Layer]] = [[] for _ in graph.layers()]
     for number, lowered in zip(graph.layer_numbers(encoded.operations), program.layers, strict=True):
         layers[number].append(lowered)
-    return _Lowered(target, program, constants, plan_memory(program), Symbols(name, program), layers)
+    return _Lowered(target, encoded, program, constants, plan_memory(program), Symbols(name, program), layers)
 
 
 def _write_slice(
@@ -113,4 +116,6 @@ def build_for_cpu(
         ],
         multiplying=list(dict.fromkeys(symbol for each in lowered for symbol in each.multiplying())),
         audit=audit_library(*((folder / file).read_bytes() for file in platform.libraries(name, target))),
+        encoded=first.encoded,
+        vector_bytes=[each.unit.bytes for each in target.instruction_sets],
     )

@@ -2,57 +2,106 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from tropc.ir.expression import FUNCTIONS, Expression, calls
+import numpy as np
+
+from tropc.ir.expression import FUNCTIONS, Call, Expression, calls, result_type
 from tropc.ir.operations import (
+    INT32,
     REDUCER_FUNCTION,
     Contraction,
     Convolution,
     Elementwise,
     Operation,
     Reduce,
+    Value,
 )
 
 KINDS = ("add", "compare", "multiply", "shift", "other")
 
+# How often each function is applied to numbers of each type.
+_Functions = Counter[tuple[str, np.dtype]]
 
-def _functions_in(expression: Expression) -> Counter[str]:
-    return Counter(call.function for call in set(calls(expression)))
+
+def _types(values: Iterable[Value]) -> list[np.dtype]:
+    return [value.dtype for value in values]
 
 
-def _functions_per_element(op: Operation) -> Counter[str]:
-    if isinstance(op, Elementwise):
-        return _functions_in(op.expression)
-    if isinstance(op, Reduce):
-        terms = math.prod(op.domain[axis] for axis in op.axes)
-        functions = Counter({name: times * terms for name, times in _functions_in(op.expression).items()})
-        functions[REDUCER_FUNCTION[op.reducer]] += terms - 1
-        return functions + _functions_in(op.epilogue)
-    if not isinstance(op, Contraction):
-        return Counter()
-    functions = _functions_in(op.epilogue)
-    if powers := op.arithmetic.powers:
-        functions["shift_right"] += op.channels * op.taps * powers.terms
-        functions["add"] += op.channels * op.taps * (powers.terms - 1)
-    else:
-        functions[op.arithmetic.combine] += op.channels * op.taps
-    functions[REDUCER_FUNCTION[op.arithmetic.window]] += op.channels * (op.taps - 1)
-    functions[REDUCER_FUNCTION[op.arithmetic.channel]] += op.channels - 1
-    if isinstance(op, Convolution) and op.scale is not None:
-        functions["multiply"] += op.channels
+def _type_of(call: Call, operands: Sequence[np.dtype]) -> np.dtype:
+    """That of the result; but a comparison has the type of what it compares."""
+    if FUNCTIONS[call.function].counted_as == "compare":
+        call = Call("maximum", call.arguments)
+    return result_type(call, operands)
+
+
+def _functions_in(expression: Expression, operands: Sequence[np.dtype], times: int = 1) -> _Functions:
+    functions = _Functions()
+    for call in set(calls(expression)):
+        functions[call.function, _type_of(call, operands)] += times
     return functions
 
 
-def count(operations: Iterable[Operation]) -> dict[str, int]:
-    counts = dict.fromkeys(KINDS, 0)
+def _of_reduction(op: Reduce) -> _Functions:
+    terms, dtype = (
+        math.prod(op.domain[axis] for axis in op.axes),
+        result_type(op.expression, _types(op.operands)),
+    )
+    functions = _functions_in(op.expression, _types(op.operands), terms)
+    functions[REDUCER_FUNCTION[op.reducer], dtype] += terms - 1
+    return functions + _functions_in(op.epilogue, [dtype, *_types(op.extras)])
+
+
+def _of_contraction(op: Contraction, dtype: np.dtype) -> _Functions:
+    arithmetic, pairs, total = op.arithmetic, op.channels * op.taps, op.arithmetic.total_type(dtype)
+    functions = _functions_in(op.epilogue, [arithmetic.total_type(op.x.dtype), *_types(op.extras)])
+    if powers := arithmetic.powers:
+        functions["shift_right", INT32] += pairs * powers.terms  # a float's is an add to its exponent
+        functions["add", total] += pairs * (powers.terms - 1)
+    else:
+        functions[arithmetic.combine, dtype] += pairs
+    window = total if arithmetic.window == "sum" else dtype
+    functions[REDUCER_FUNCTION[arithmetic.window], window] += pairs - op.channels
+    functions[REDUCER_FUNCTION[arithmetic.channel], total] += op.channels - 1
+    if isinstance(op, Convolution) and op.scale is not None:
+        functions["multiply", op.scale.dtype] += op.channels
+    return functions
+
+
+def _functions_per_element(op: Operation, operand_type: np.dtype | None = None) -> _Functions:
+    match op:
+        case Elementwise():
+            return _functions_in(op.expression, _types(op.operands))
+        case Reduce():
+            return _of_reduction(op)
+        case Contraction():
+            return _of_contraction(op, operand_type or op.x.dtype)
+    return Counter()
+
+
+def count_by_type(
+    operations: Iterable[Operation], operand_types: Mapping[Operation, np.dtype] | None = None
+) -> dict[str, dict[str, int]]:
+    """Only the types that occur. `operand_types` are for contractions whose kernels widen their operands."""
+    counts: dict[str, dict[str, int]] = {}
     for op in operations:
-        for function, times in _functions_per_element(op).items():
-            counts[FUNCTIONS[function].counted_as] += times * op.output.size
-    return counts
+        for (function, dtype), times in _functions_per_element(op, (operand_types or {}).get(op)).items():
+            if times:
+                kinds = counts.setdefault(dtype.name, dict.fromkeys(KINDS, 0))
+                kinds[FUNCTIONS[function].counted_as] += times * op.output.size
+    return dict(sorted(counts.items()))
+
+
+def over_types(counts: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
+    return {kind: sum(kinds[kind] for kinds in counts.values()) for kind in KINDS}
+
+
+def count(operations: Iterable[Operation]) -> dict[str, int]:
+    return over_types(count_by_type(operations))
 
 
 def multiplies(op: Operation) -> bool:
     return any(
-        FUNCTIONS[function].multiplies and times for function, times in _functions_per_element(op).items()
+        FUNCTIONS[function].multiplies and times
+        for (function, _), times in _functions_per_element(op).items()
     )

@@ -34,6 +34,7 @@ class Graph:
     near_misses: tuple[NearMiss, ...] = ()
     source_weights: dict[str, str] = field(default_factory=dict)  # a fingerprint of the file
     refuses_nan: bool = False  # if so, a NaN in any input ends the run with an error
+    written: "Graph | None" = field(default=None, repr=False)  # the model before any pass saved work
 
     def __post_init__(self) -> None:
         defined = {port.value for port in self.inputs}

@@ -69,6 +69,7 @@ class Manifest:
     system: str = "linux"
     # The linked files, which the audit reads. The first is the one to load.
     libraries: list[str] = field(default_factory=list)
+    vector_bytes: list[int] = field(default_factory=list)  # of each instruction set
 
     @property
     def library(self) -> str:

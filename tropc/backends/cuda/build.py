@@ -20,6 +20,8 @@ from tropc.passes.plan_memory import plan_memory
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 
+_WARP_BYTES = 128  # one instruction works on a register of each of 32 threads
+
 
 def _image_without_spills(source: str, architecture: str) -> bytes:
     """NVIDIA's assembler may spill registers to fit one more block, unless told that one is enough."""
@@ -67,4 +69,6 @@ def build_for_gpu(
         kernels=list(map(functions, by_layer)),
         multiplying=functions(launch for launch in module.launches if launch.multiplies),
         audit=audit_images(images),
+        encoded=encoded,
+        vector_bytes=[_WARP_BYTES] * len(images),
     )

@@ -1,0 +1,122 @@
+"""Each layer's operations and bytes: as written, as compiled, and if it were an ordinary layer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tropc.ir.counts import count_by_type
+from tropc.ir.graph import Graph, Port
+from tropc.ir.operations import (
+    FLOAT32,
+    LINEAR,
+    Contraction,
+    Convolution,
+    Gather,
+    Operation,
+    Reshape,
+    Restride,
+    Transpose,
+    Value,
+)
+
+Work = dict[str, Any]
+Groups = list[list[Operation]]
+_View = Reshape | Transpose | Restride
+
+
+def _bytes_read(value: Value, ops: Sequence[Operation]) -> int:
+    """A slice or a gather reads no more than it yields."""
+    picked = (
+        op.output.nbytes if isinstance(op, Restride | Gather) and op.x is value else value.nbytes
+        for op in ops
+        if value in op.inputs
+    )
+    return min(value.nbytes, sum(picked))
+
+
+def _work(
+    ops: Sequence[Operation], users: Mapping[Value, list[Operation | Port]], counts: dict[str, dict[str, int]]
+) -> Work:
+    """What enters or leaves the layer moves once. A layer that is only another view moves nothing."""
+    made = {op.output for op in ops}
+    read = {value for op in ops for value in op.inputs} - made
+    handed_on = [value for value in made if any(user not in ops for user in users[value])]
+    moved = sum(_bytes_read(value, ops) for value in read) + sum(value.nbytes for value in handed_on)
+    return {
+        "operations": counts,
+        "weight_bytes": sum(value.nbytes for value in read if value.data is not None),
+        "moved_bytes": 0 if all(isinstance(op, _View) for op in ops) else moved,
+    }
+
+
+def _nearest_layers(
+    ops: Sequence[Operation], neighbours: Callable[[Operation], list[Operation]], own: Mapping[Operation, int]
+) -> dict[Operation, list[int]]:
+    """Neighbours come earlier among `ops`."""
+    nearest: dict[Operation, list[int]] = {}
+    for op in ops:
+        beyond = (number for neighbour in neighbours(op) for number in nearest[neighbour])
+        nearest[op] = [own[op]] if op in own else list(dict.fromkeys(beyond))
+    return nearest
+
+
+def _grouped_like(layers: Groups, graph: Graph) -> Groups:
+    """Of another form of the model. An operation with no layer of its own joins the one that took it in."""
+    ops, users, producers = graph.operations, graph.users(), {op.output: op for op in graph.operations}
+    numbers = {(first.name, first.kind): number for number, (first, *_) in enumerate(layers)}
+    own = {op: numbers[op.name, op.kind] for op in ops if (op.name, op.kind) in numbers}
+    before = _nearest_layers(ops, lambda op: [producers[v] for v in op.inputs if v in producers], own)
+    after = _nearest_layers(
+        ops[::-1], lambda op: [u for u in users[op.output] if isinstance(u, Operation)], own
+    )
+    groups = defaultdict(list)
+    for op in ops:
+        near = [*sorted(before[op], reverse=True), *after[op]]
+        fusing = (number for number in near if any(op.kind in each.fused for each in layers[number]))
+        groups[next(iter([*fusing, *near]), 0)].append(op)
+    return [groups[number] for number in range(len(layers))]
+
+
+def _ordinary(op: Operation) -> Operation:
+    if not isinstance(op, Contraction) or op.arithmetic == LINEAR:
+        return op
+    w = op.w if op.w.dtype == op.x.dtype else replace(op.w, dtype=op.x.dtype)
+    op = replace(op, arithmetic=LINEAR, w=w)
+    return replace(op, scale=None) if isinstance(op, Convolution) else op
+
+
+def _each_layer(graph: Graph, groups: Groups, *, ordinary: bool = False) -> list[Work]:
+    twins = {op: _ordinary(op) if ordinary else op for op in graph.operations}
+    users = {
+        value: [twins[user] if isinstance(user, Operation) else user for user in its_users]
+        for value, its_users in graph.users().items()
+    }
+    groups = [[twins[op] for op in ops] for ops in groups]
+    return [_work(ops, users, count_by_type(ops)) for ops in groups]
+
+
+def _operand_types(graph: Graph, encoded: Graph) -> dict[Operation, np.dtype]:
+    plain, coded = (
+        [op for op in each.operations if isinstance(op, Contraction)] for each in (graph, encoded)
+    )
+    return {op: twin.arithmetic.packed or twin.x.dtype for op, twin in zip(plain, coded, strict=True)}
+
+
+def work_of_layers(graph: Graph, encoded: Graph) -> list[dict[str, Work]]:
+    """For each of the graph's layers. `encoded` is the graph with its operands as the kernels take them."""
+    layers, written, types = graph.layers(), graph.written or graph, _operand_types(graph, encoded)
+    as_written, users = _grouped_like(layers, written), encoded.users()
+    views = {
+        "written": _each_layer(written, as_written),
+        "compiled": [
+            _work(kernel_ops, users, count_by_type(ops, types))
+            for ops, kernel_ops in zip(layers, _grouped_like(layers, encoded), strict=True)
+        ],
+        "ordinary": _each_layer(written, as_written, ordinary=True),
+    }
+    if any(isinstance(op, Contraction) and op.x.dtype != FLOAT32 for op in graph.operations):
+        views["ordinary_narrow"] = _each_layer(graph, layers, ordinary=True)
+    return [dict(zip(views, each, strict=True)) for each in zip(*views.values(), strict=True)]
