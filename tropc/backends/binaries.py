@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from elftools.common.exceptions import ELFError
@@ -10,6 +11,7 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from tropc.errors import TropcError
+from tropc.runtime import native_formats
 
 BETWEEN_FUNCTIONS = "(between functions)"
 _ELF_MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
@@ -63,8 +65,26 @@ def _read_elf(library: bytes) -> list[Code]:
         raise TropcError(f"it is not a library that tropc wrote ({error})") from error
 
 
+def _code_of(image: native_formats.Image) -> Code:
+    """These formats store no sizes, so a function reaches to the next one."""
+    stretches: list[Stretch] = []
+    for section in (each for each in image.sections if each.executable):
+        end = section.address + section.size
+        starts = sorted((at, name) for name, at in image.symbols.items() if section.address <= at < end)
+        functions = [
+            (at, following - at, name) for (at, name), (following, _) in pairwise([*starts, (end, "")])
+        ]
+        stretches += stretches_of(section.address, section.content, functions)
+    return Code(image.architecture, stretches)
+
+
+def _read_native(library: bytes) -> list[Code]:
+    return list(map(_code_of, native_formats.read_images(library)))
+
+
 _READERS: dict[bytes, Callable[[bytes], list[Code]]] = {
     b"\x7fELF": _read_elf,
+    **dict.fromkeys(native_formats.MAGICS, _read_native),
 }
 
 

@@ -32,7 +32,15 @@ def write_tidy_object(module: str, triple: str, path: Path) -> None:
     source = path.with_suffix(".ll")
     source.write_text(text.replace(_DEBUG_VERSION, '"unused"'))
     zig(
-        *("clang", f"--target={triple}", "-O2", "-w", "-Xclang", "-disable-llvm-passes"),
+        *(
+            "clang",
+            f"--target={triple}",
+            "-O2",
+            "-ffp-contract=fast",
+            "-w",
+            "-Xclang",
+            "-disable-llvm-passes",
+        ),
         *("-c", source.name, "-o", path.name),
         folder=path.parent,
     )

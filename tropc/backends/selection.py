@@ -42,21 +42,32 @@ def native_target() -> Target | None:
 
 
 def _for_cpu(target: Target, cpu: str) -> Target:
+    """Of a target with several architectures, only those that have such a CPU remain."""
     import tvm
     from tvm.target import codegen
 
-    known = list(codegen.llvm_get_cpu_archlist(tvm.target.Target({"kind": "llvm", "mtriple": target.triple})))
-    if not codegen.llvm_is_valid_cpu(str(cpu), target.triple):
+    fitting = [each for each in target.slices if codegen.llvm_is_valid_cpu(str(cpu), each.triple)]
+    if not fitting:
+        families = [tvm.target.Target({"kind": "llvm", "mtriple": each.triple}) for each in target.slices]
+        known = list(dict.fromkeys(name for each in families for name in codegen.llvm_get_cpu_archlist(each)))
         close = difflib.get_close_matches(str(cpu), known)
         remedy = f"Did you mean {' or '.join(close)}?" if close else f"Known CPUs: {', '.join(known)}."
         raise TropcError(f"--cpu: target {target.name} has no CPU {cpu!r}. {remedy}")
+    first, *others = (_tuned(replace(each, companions=()), cpu) for each in fitting)
+    return replace(first, companions=tuple(others))
+
+
+def _tuned(target: Target, cpu: str) -> Target:
+    import tvm
+    from tvm.target import codegen
+
     if target.architecture != "x86_64":
         return replace(target, cpu=cpu, instruction_sets=(replace(target.instruction_sets[0], llvm_cpu=cpu),))
 
     described = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": cpu})
     features = set(codegen.llvm_get_cpu_features(described))
     for instruction_set, needed in _X86_LEVELS.items():
-        if needed <= features:
+        if needed <= features and instruction_set in target.instruction_sets:
             instruction_set = TUNED.get((cpu, instruction_set), instruction_set)
             return replace(target, cpu=cpu, instruction_sets=(instruction_set,))
     raise TropcError(f"--cpu: {cpu} is not a 64-bit CPU. Name a newer one, or leave --cpu out.")

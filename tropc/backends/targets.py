@@ -76,11 +76,40 @@ NEON = InstructionSet(
 # CPUs that get other schedules than the rest of their family.
 TUNED = {("znver5", AVX512): AVX512_ZEN5}
 
+_X86 = Target("x86", "64-bit x86 Linux", "x86_64", "x86_64-linux-gnu", 4096, (AVX512, AVX2, SSE2))
+_IOS = Target(
+    *("ios", "iOS 15 or later, and its simulator", "aarch64", "arm64-apple-ios15.0", 16384),
+    (replace(NEON, llvm_cpu="apple-a7"),),
+    system="ios",
+)
+_MACOS = Target(
+    *("macos", "macOS 11 or later, Apple silicon and Intel", "aarch64", "arm64-apple-macos11.0", 16384),
+    (replace(NEON, llvm_cpu="apple-m1"),),
+    system="macos",
+)
+# macOS hides AVX-512 from a thread until it has used it, so a bundle would never choose it.
+_INTEL_MAC = replace(
+    _MACOS,
+    architecture="x86_64",
+    triple="x86_64-apple-macos11.0",
+    page_size=4096,
+    instruction_sets=(AVX2, SSE2),
+)
+
 TARGETS = {
     target.name: target
     for target in (
-        Target("x86", "64-bit x86 Linux", "x86_64", "x86_64-linux-gnu", 4096, (AVX512, AVX2, SSE2)),
+        _X86,
         Target("arm", "64-bit ARM Linux", "aarch64", "aarch64-linux-gnu", 65536, (NEON,)),
+        replace(_IOS, companions=(replace(_IOS, triple=f"{_IOS.triple}-simulator"),)),
+        replace(_MACOS, companions=(_INTEL_MAC,)),
+        replace(
+            _X86,
+            name="windows",
+            description="64-bit x86 Windows",
+            triple="x86_64-w64-windows-gnu",
+            system="windows",
+        ),
     )
 }
 # Where the compiler itself runs, and what a GPU sits beside.

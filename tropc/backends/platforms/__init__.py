@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tropc.backends.platforms import linux
+from tropc.backends.platforms import apple, linux, windows
 from tropc.backends.platforms.linking import Linking
 from tropc.backends.targets import Target
 
@@ -20,4 +20,7 @@ class Platform(Protocol):
 
 PLATFORMS: dict[str, Platform] = {
     "linux": linux,
+    "ios": apple,
+    "macos": apple,
+    "windows": windows,
 }
