@@ -13,7 +13,7 @@ from tvm import tirx
 from tropc.backends import elementary, tir
 from tropc.backends.tir import Block, Expr
 from tropc.backends.vectors import Vector
-from tropc.ir.expression import DTYPES, Expression, Literal, interpret
+from tropc.ir.expression import CONVERSIONS, Expression, Literal, interpret
 from tropc.ir.machine import VectorUnit
 
 
@@ -33,6 +33,8 @@ def _float_extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector
 def _fenced(a: Vector) -> Vector:
     """Hides a value from LLVM's rewrites, at no cost. The fence itself takes only floats."""
     floats = a.lanes * np.dtype(a.dtype).itemsize // 4
+    if a.dtype == "float16":
+        return a.intrinsic("llvm.arithmetic.fence")
     if not floats:
         return _fenced(a.cast("int32")).cast(a.dtype)
     as_floats = tirx.reinterpret(tir.vector_type("float32", floats), a.block.bind(a.expr))
@@ -41,7 +43,7 @@ def _fenced(a: Vector) -> Vector:
 
 def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> Vector:
     """TVM tells LLVM that integers do not overflow. At twice the width they cannot; LLVM narrows again."""
-    if a.dtype == "float32":
+    if a.is_float:
         return a.apply(operation, b)
     bits = np.iinfo(a.dtype).bits
     signed, wide = (tir.vector_type(f"int{width}", a.lanes) for width in (bits, 2 * bits))
@@ -60,7 +62,7 @@ class Dialect:
 
     # Add, subtract, multiply or shift left, given as a TIR node.
     wrapping: Callable[[Callable[[Expr, Expr], Expr], Vector, Vector], Vector]
-    # The functions that are called by name, on float32 alone.
+    # The functions that are called by name, on floats alone. Only the extrema take float16.
     on_floats: Mapping[str, Callable[..., Vector]]
     # The same bits, between int32 and float32.
     reinterpret: Callable[[Vector, str], Vector] = Vector.reinterpret
@@ -88,7 +90,7 @@ def _absolute(dialect: Dialect, a: Vector) -> Vector:
 
 
 def _extremum(dialect: Dialect, name: str, a: Vector, b: Vector) -> Vector:
-    return dialect.on_floats[name](a, b) if a.dtype == "float32" else a.apply(tir.SECOND_ON_NAN[name], b)
+    return dialect.on_floats[name](a, b) if a.is_float else a.apply(tir.SECOND_ON_NAN[name], b)
 
 
 def _convert(a: Vector, dtype: str) -> Vector:
@@ -98,7 +100,7 @@ def _convert(a: Vector, dtype: str) -> Vector:
         return ~a.equals(0)
     if a.dtype == "bool":
         return a.select(a.like(1, dtype), 0)
-    if a.dtype == "float32":
+    if a.dtype == "float32" and dtype != "float16":
         # Out of range, LLVM's conversion is undefined. Narrow types go through int32, and wrap.
         limits = np.iinfo(dtype if np.dtype(dtype).itemsize >= 4 else "int32")
         highest = float(np.nextafter(np.float32(limits.max), np.float32(0)))
@@ -141,7 +143,7 @@ def _functions(dialect: Dialect) -> dict[str, Callable[..., Vector]]:
         "and": operator.and_,
         "or": operator.or_,
         "not": operator.invert,
-        **{f"to_{dtype}": partial(_convert, dtype=dtype) for dtype in DTYPES},
+        **{f"to_{dtype}": partial(_convert, dtype=dtype) for dtype in CONVERSIONS},
     }
     return {name: _on_vectors(function) for name, function in table.items()}
 

@@ -20,8 +20,8 @@ _COMBINE = {"add": tirx.Add, "multiply": tirx.Mul}
 _INTEGER_SHARE = 0.6
 
 
-def _identity(reducer: Reducer) -> Expr:
-    return tirx.const(REDUCER_IDENTITY[reducer], "float32")
+def _identity(reducer: Reducer, dtype: str) -> Expr:
+    return tirx.const(REDUCER_IDENTITY[reducer], dtype)
 
 
 def _step(reducer: Reducer, unit: VectorUnit, *, may_meet_nan: bool) -> Callable[[Expr, Expr], Expr]:
@@ -55,7 +55,7 @@ def define(nest: Nest, unit: VectorUnit) -> Any:
     The function takes flat memory for each of the nest's reduced views, then the dense result.
     """
     arithmetic, operands = nest.arithmetic, nest.reduced_views
-    memory = [te.placeholder((view.end,), "float32", f"operand{i}") for i, view in enumerate(operands)]
+    memory = [te.placeholder((v.end,), v.buffer.dtype.name, f"operand{i}") for i, v in enumerate(operands)]
     shape = nest.shape[: nest.parallel_axes]
 
     def read(view: View, indices: Sequence[Expr], offset: int = 0) -> Expr:
@@ -68,7 +68,7 @@ def define(nest: Nest, unit: VectorUnit) -> Any:
         if len(nest.bunch) > 1:
             sums = [tirx.Add(read(nest.x, indices, x), read(nest.w, indices, w)) for x, w in nest.bunch]
             return _extreme_of(sums, arithmetic.window, unit)
-        weight, skipped = read(nest.w, indices), _identity(arithmetic.window)
+        weight, skipped = read(nest.w, indices), _identity(arithmetic.window, nest.w.buffer.dtype.name)
         value = _COMBINE[arithmetic.combine](read(nest.x, indices), weight)
         if nest.careful and arithmetic.masks:
             value = tirx.Select(tirx.EQ(weight, skipped), skipped, value)
@@ -77,12 +77,14 @@ def define(nest: Nest, unit: VectorUnit) -> Any:
         return value
 
     def scaled(window: Expr, indices: Sequence[Expr]) -> Expr:
+        if nest.result_type != nest.x.buffer.dtype:
+            window = tirx.Cast(nest.result_type.name, window)
         return tirx.Mul(window, read(nest.scale, indices)) if nest.scale else window
 
     def reduce(reducer: Reducer, extents: Sequence[int], value: Any, *, may_meet_nan: bool) -> Expr:
         step = _step(reducer, unit, may_meet_nan=may_meet_nan)
         axes = [te.reduce_axis((0, extent), "k") for extent in extents or (1,)]
-        combiner = te.comm_reducer(lambda a, b: step(a, b), lambda _: _identity(reducer))
+        combiner = te.comm_reducer(lambda a, b: step(a, b), lambda dtype: _identity(reducer, str(dtype)))
         return combiner(value(axes if extents else []), axis=axes)
 
     # A factor can make NaN out of an infinite window, which no scan of the operands foresees.

@@ -7,6 +7,7 @@ Tail policy: the last vector moves back to overlap its neighbour, so nothing out
 
 from collections.abc import Sequence
 
+import numpy as np
 from tvm import tirx
 
 from tropc.backends import tir
@@ -15,7 +16,7 @@ from tropc.backends.loads import cover, load_row, load_transposed
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32
+from tropc.ir.operations import FLOAT16, FLOAT32
 from tropc.ir.program import Assignment, Special
 from tropc.ir.view import Buffer, View
 from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two, move_width
@@ -31,13 +32,13 @@ class Scan:
     """
 
     _LIMITS = (
-        ("int32", "llvm.vector.reduce.smax", 0x7F800000, Special.POSITIVE_INFINITY),
-        ("uint32", "llvm.vector.reduce.umax", 0xFF800000, Special.NEGATIVE_INFINITY),
+        ("int", "llvm.vector.reduce.smax", np.inf, Special.POSITIVE_INFINITY),
+        ("uint", "llvm.vector.reduce.umax", -np.inf, Special.NEGATIVE_INFINITY),
     )
 
-    def __init__(self, block: Block, width: int) -> None:
-        self._width = width
-        self._maxima = [block.local(width, dtype) for dtype, *_ in self._LIMITS]
+    def __init__(self, block: Block, width: int, dtype: np.dtype) -> None:
+        self._width, self.dtype = width, dtype
+        self._maxima = [block.local(width, f"{kind}{8 * dtype.itemsize}") for kind, *_ in self._LIMITS]
         block.add(*(tir.store(m, 0, tir.splat(tirx.const(0, m.dtype), width)) for m in self._maxima))
 
     def include(self, block: Block, vector: Expr) -> None:
@@ -47,8 +48,9 @@ class Scan:
 
     def result(self) -> Expr:
         found = tirx.const(0, "int32")
-        for maximum, (dtype, reduce, infinity, special) in zip(self._maxima, self._LIMITS, strict=True):
-            bits, limit = tir.load(maximum, 0, self._width), tirx.const(infinity, dtype)
+        for maximum, (_, reduce, infinity, special) in zip(self._maxima, self._LIMITS, strict=True):
+            dtype = tir.element_type(bits := tir.load(maximum, 0, self._width))
+            limit = tirx.const(self.dtype.type(infinity).view(dtype).item(), dtype)
             bits = bits if self._width == 1 else tirx.call_llvm_pure_intrin(dtype, reduce, bits)
             found |= tirx.Select(
                 bits > limit, int(Special.NAN), tirx.Select(tirx.EQ(bits, limit), int(special), 0)
@@ -84,6 +86,7 @@ def assignment_loops(
     """If `report` is a pointer, the `Special` values that were read are stored there."""
     assignment = assignment.simplified()
     first = assignment.views[0]
+    unit = unit.on(*(view.buffer.dtype for view in assignment.views))
     width = move_width(first, unit)
     row_axis = None if assignment.offsets else _transposed_axis(assignment.sources, width)
     if row_axis is None:
@@ -98,7 +101,8 @@ def assignment_loops(
     target = outside.declare(assignment.target, pointers) if assignment.target else None
     sources = [(view, outside.declare(view, pointers)) for view in assignment.sources]
     offsets = outside.declare(assignment.offsets, pointers) if assignment.offsets else None
-    scanner = None if report is None else Scan(outside, width)
+    scanned = FLOAT16 if any(view.buffer.dtype == FLOAT16 for view in assignment.sources) else FLOAT32
+    scanner = None if report is None else Scan(outside, width, scanned)
 
     def load_rows(block: Block, view: View, memory: TirBuffer, indices: list[Expr]) -> list[Expr]:
         start, (row_stride, stride) = tir.position(indices, view.strides), view.strides[-2:]
@@ -118,7 +122,7 @@ def assignment_loops(
             ]
             value = compute(block, assignment.expression, operands, width, unit)
             for vector, dtype in operands:
-                if scanner and dtype == FLOAT32:
+                if scanner and dtype == scanner.dtype:
                     scanner.include(block, vector)
             if assignment.target:
                 start = tir.position(indices, assignment.target.strides) + row * assignment.target.strides[-2]

@@ -185,6 +185,7 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
 
 
 def reduction_loops(reduction: Reduction, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
+    unit = unit.on(*(view.buffer.dtype for view in reduction.sources))
     axis, kept_axes, rank = _vector_axis(reduction, unit), reduction.kept_axes, reduction.target.rank
     place = kept_axes - 1 if axis < kept_axes else rank - 1
     order = [other for other in range(rank) if other != axis]

@@ -143,11 +143,11 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
     target, *extras = ((view, outside.declare(view, pointers)) for view in (region.target, *region.extras))
     operands = [(view, outside.declare(view, pointers)) for view in region.reduced_views]
 
-    types = [view.buffer.dtype for view in (region.x, *region.extras)]
+    types = [region.result_type, *(view.buffer.dtype for view in region.extras)]
 
     def one_tile(indices: list[Expr]) -> Stmt:
         block = Block()
-        result = block.local(rows * vectors * lanes, region.x.buffer.dtype.name)
+        result = block.local(rows * vectors * lanes, region.result_type.name)
         starts = [tir.address(memory, tir.position(indices, view.strides)) for view, memory in operands]
         block.add(
             _prefetching(_reduction(block, tile, starts, result, unit), region, operands[1][1], indices)
@@ -170,4 +170,5 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
 
 
 def contraction_loops(nest: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
+    unit = unit.on(nest.x.buffer.dtype)
     return tirx.stmt_seq(*(_region(region, pointers, unit) for region in tile_regions(nest, unit)))

@@ -27,6 +27,10 @@ class Vector:
         return tir.element_type(self.expr)
 
     @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    @property
     def lanes(self) -> int:
         return tir.lanes_of(self.expr)
 

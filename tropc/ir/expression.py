@@ -11,6 +11,8 @@ import numpy as np
 T = TypeVar("T")
 
 DTYPES = ("float32", "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+# No model holds float16. It converts to and from float32, and is added and compared.
+CONVERSIONS = (*DTYPES, "float16")
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ FUNCTIONS = {
     "tanh": Function(np.tanh, "other", multiplies=True),
     "erf": Function(_erf, "other", multiplies=True),
     "power": Function(np.power, "other", multiplies=True),
-    **{f"to_{dtype}": Function(partial(_convert, dtype=dtype), "other") for dtype in DTYPES},
+    **{f"to_{dtype}": Function(partial(_convert, dtype=dtype), "other") for dtype in CONVERSIONS},
 }
 
 

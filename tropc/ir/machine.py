@@ -1,6 +1,8 @@
 """What the passes know about a processor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -16,10 +18,15 @@ class VectorUnit:
     # Whether LLVM orders instructions for in-order cores: it then starts a tile's adds long before its
     # comparisons, and the sums wait in registers.
     hoists_sums: bool = False
+    lane_bytes: int = 4
 
     @property
     def lanes(self) -> int:
-        return self.bytes // 4
+        return self.bytes // self.lane_bytes
+
+    def on(self, *dtypes: np.dtype) -> "VectorUnit":
+        """For a kernel that handles these types. Halves fill a register, and float32 then take two."""
+        return replace(self, lane_bytes=2) if np.float16 in dtypes else self
 
 
 @dataclass(frozen=True)

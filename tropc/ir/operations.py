@@ -14,7 +14,7 @@ Reducer = Literal["sum", "min", "max", "product"]
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 Pads = tuple[tuple[int, int], ...]
 
-FLOAT32 = np.dtype(np.float32)
+FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 INT8, INT16, INT32 = map(np.dtype, (np.int8, np.int16, np.int32))
 REDUCER_IDENTITY: dict[Reducer, float] = {"sum": 0.0, "min": math.inf, "max": -math.inf, "product": 1.0}
 REDUCER_FUNCTION: dict[Reducer, str] = {
@@ -63,7 +63,7 @@ class Arithmetic:
     equal to the window's identity removes its tap, whatever the input holds.
 
     Integers have no masks, and whoever chose them has made sure that nothing overflows. Their products and
-    sums are int32.
+    sums are int32. Halves are only added to their weights and compared: factors and sums are float32.
     """
 
     combine: Literal["add", "multiply"]
@@ -112,9 +112,10 @@ class Operation:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Contraction(Operation):
-    """A reduction of `x` against `w`, which are floats, or integers of one type.
+    """A reduction of `x` against `w`, which are floats or integers, of one type.
 
-    In the epilogue, $0 is the reduced value and $1... are `extras`, which broadcast to the output.
+    In the epilogue, $0 is the reduced value, which is float32 for any floats, and $1... are `extras`, which
+    broadcast to the output.
     """
 
     arithmetic: Arithmetic

@@ -9,7 +9,7 @@ import numpy as np
 
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
 from tropc.ir.fold import Fold
-from tropc.ir.operations import FLOAT32, Arithmetic, Reducer, Shape
+from tropc.ir.operations import FLOAT16, FLOAT32, Arithmetic, Reducer, Shape
 from tropc.ir.view import Buffer, View, coalesce
 
 Rewrite = Callable[[View], View]
@@ -146,7 +146,13 @@ class Nest:
     @property
     def is_on_words(self) -> bool:
         """Whether its operands are integers or codes, which are all int32."""
-        return self.w.buffer.dtype != FLOAT32
+        return self.w.buffer.dtype.kind != "f"
+
+    @property
+    def result_type(self) -> np.dtype:
+        """Of the reduced value. Windows of halves widen before they are scaled or summed."""
+        widens = self.scale is not None or (self.arithmetic.channel == "sum" and bool(self.channels))
+        return FLOAT32 if widens and self.x.buffer.dtype == FLOAT16 else self.x.buffer.dtype
 
     @property
     def has_two_stages(self) -> bool:

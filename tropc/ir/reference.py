@@ -9,11 +9,14 @@ import numpy as np
 from tropc.ir.expression import FUNCTIONS, evaluate
 from tropc.ir.graph import Graph
 from tropc.ir.operations import (
+    FLOAT16,
+    FLOAT32,
     INT32,
     REDUCER_FUNCTION,
     REDUCER_IDENTITY,
     Arithmetic,
     Concat,
+    Contraction,
     Convolution,
     Elementwise,
     Gather,
@@ -51,6 +54,15 @@ def _reduce_channels(arithmetic: Arithmetic, terms: np.ndarray, axis: int) -> np
     return _REDUCERS[arithmetic.channel].reduce(terms, axis, arithmetic.total_type(terms.dtype))
 
 
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(FLOAT32) if array.dtype == FLOAT16 else array
+
+
+def _rounded(op: Contraction, windows: np.ndarray) -> np.ndarray:
+    """NumPy is slow at halves. Rounding keeps order, so it can wait until a window's winner is known."""
+    return _widened(windows.astype(FLOAT16)) if op.x.dtype == FLOAT16 else windows
+
+
 def tap_slices(op: Convolution) -> Iterator[Any]:
     """For each tap, the index of what it reads in the padded input."""
     for tap in np.ndindex(op.w.shape[2:]):
@@ -79,7 +91,7 @@ def _convolve(op: Convolution, x: np.ndarray, w: np.ndarray, scale: np.ndarray |
         return sums
 
     every_tap = map(terms, taps, w.reshape(-1, op.taps).T, counted_taps(op))
-    windows = reduce(lambda a, b: _REDUCERS[arithmetic.window](a, b, out=a), every_tap)
+    windows = _rounded(op, reduce(lambda a, b: _REDUCERS[arithmetic.window](a, b, out=a), every_tap))
     if scale is not None:
         windows = windows * scale.reshape(by_channel)
     return _reduce_channels(arithmetic, windows, 3).reshape(op.output.shape)
@@ -90,7 +102,7 @@ def _multiply(op: MatMul, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         return _matmul(x, w)
     step = max(1, _CHUNK_ELEMENTS // op.output.size)
     chunks = (
-        _terms(op.arithmetic, x[..., k : k + step, None], w[..., None, k : k + step, :])
+        _rounded(op, _terms(op.arithmetic, x[..., k : k + step, None], w[..., None, k : k + step, :]))
         for k in range(0, op.channels, step)
     )
     return reduce(_REDUCERS[op.arithmetic.channel], (_reduce_channels(op.arithmetic, c, -2) for c in chunks))
@@ -98,7 +110,8 @@ def _multiply(op: MatMul, x: np.ndarray, w: np.ndarray) -> np.ndarray:
 
 def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarray:
     def array(value: Value) -> np.ndarray:
-        return known[value] if value.data is None else value.data
+        found = known[value] if value.data is None else value.data
+        return _widened(found) if isinstance(op, Contraction) else found
 
     with np.errstate(all="ignore"):
         match op:
@@ -111,7 +124,9 @@ def run_operation(op: Operation, known: Mapping[Value, np.ndarray]) -> np.ndarra
                 )
             case InnerProduct():
                 x = array(op.x)
-                terms = _terms(op.arithmetic, x.astype(op.arithmetic.total_type(x.dtype)), array(op.w))
+                terms = _rounded(
+                    op, _terms(op.arithmetic, x.astype(op.arithmetic.total_type(x.dtype)), array(op.w))
+                )
                 reduced = _reduce_channels(op.arithmetic, terms.reshape(*op.output.shape, -1), -1)
                 return evaluate(op.epilogue, [reduced, *map(array, op.extras)])
             case Elementwise():

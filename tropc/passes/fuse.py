@@ -18,6 +18,7 @@ from tropc.ir.counts import multiplies
 from tropc.ir.expression import Expression, Operand, calls, substitute
 from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import (
+    FLOAT16,
     FLOAT32,
     INT8,
     INT16,
@@ -53,7 +54,7 @@ def _as_epilogue(producer: Contraction | Reduce, consumer: Elementwise) -> Opera
     if producer.output.shape != consumer.output.shape or (multiplies(consumer) and not multiplies(producer)):
         return None
     if isinstance(producer, Contraction):
-        types = (FLOAT32,) if producer.x.dtype == FLOAT32 else (FLOAT32, INT8, INT16, INT32)
+        types = (FLOAT32, FLOAT16) if producer.x.dtype.kind == "f" else (FLOAT32, INT8, INT16, INT32)
         if any(value.dtype not in types for value in (consumer.output, *consumer.inputs)):
             return None
     operands = [producer.output, *producer.extras]

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tropc.ir.expression import IDENTITY, Expression, Operand, call
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32, REDUCER_IDENTITY, Contraction, Convolution, Value
+from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, Value
 from tropc.ir.program import Assignment, Guard, Kernel, Special, Step
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Layout
@@ -33,7 +33,7 @@ def exact_term(op: Contraction) -> Expression:
 
 
 def _fast_is_always_exact(op: Contraction, unit: VectorUnit) -> bool:
-    if op.arithmetic.combine == "multiply" or op.x.dtype != FLOAT32:
+    if op.arithmetic.combine == "multiply" or op.x.dtype.kind != "f":
         return True
     return unit.propagates_nan and not may_mask(op) and not skipped_padding_matters(op)
 

@@ -190,6 +190,7 @@ def _lower_without_layout(op: Operation, placement: Placement, emitter: Emitter)
 
 def _lower_operation(op: Operation, placement: Placement, machine: VectorUnit | Gpu) -> Layer:
     if isinstance(op, Contraction) and isinstance(machine, VectorUnit):
+        machine = machine.on(op.x.dtype)
         layouts, placement[op.output] = sliced_layouts(op, placement, machine)
         layer = Layer(
             tuple(step for layout in layouts for step in guarded_steps(layout, machine)), layouts[0].schedule

@@ -7,6 +7,7 @@ So a CPU's layouts and tiles are those of float32, and a load alone broadcasts x
 j + C/4 and so on, which makes packing a few shifts in any layout. Where 4 does not divide C, the last part
 steps back; for a sum, the channels that it repeats are zeroed. A GPU pairs up int16 as it loads them.
 
+Halves stay as they are, with twice the lanes; only their epilogue is made to take a total of either width.
 For shifts and adds, each weight becomes its code. The result is for `lower` alone: `reference` cannot run it.
 """
 
@@ -21,6 +22,7 @@ from tropc.ir.expression import IDENTITY, Expression, Operand, call, substitute
 from tropc.ir.graph import Graph
 from tropc.ir.machine import Gpu, VectorUnit
 from tropc.ir.operations import (
+    FLOAT16,
     FLOAT32,
     INT8,
     INT16,
@@ -123,6 +125,8 @@ class _Encoder:
             return self.coded(op.arithmetic.powers, op.w.data)
         if op.x.dtype in (FLOAT32, INT32):
             return op
+        if op.x.dtype == FLOAT16:
+            return replace(op, epilogue=self._taking(call("to_float32", _X)))
         if isinstance(machine, Gpu):
             return self.widened(INT16 if is_tropical else INT32)
         if op.channels == 1 or not isinstance(op, Convolution | MatMul):

@@ -20,6 +20,7 @@ from tropc.passes.fixed_point.rewrite import Setting, fixed_point
 from tropc.passes.mul_free import without_multiplies
 from tropc.passes.split import split_operations
 from tropc.precision.errors import Error, errors_on, outputs_on
+from tropc.precision.half import half_precision
 from tropc.precision.options import Numerics
 from tropc.samples import VERIFIED_SAMPLES, Sample, given_samples, may_be_indices, samples_within
 
@@ -57,6 +58,10 @@ def _spread(samples: Sequence[Sample], most: int) -> list[Sample]:
 def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -> list[Range | None]:
     if samples:
         stacks = [np.stack(arrays) for arrays in zip(*samples, strict=True)]
+        if numerics.precision == "fp16":  # it holds the others too
+            stacks = [
+                stack[np.isfinite(stack)] if np.isfinite(stack).any() else np.zeros(1) for stack in stacks
+            ]
         if not all(np.isfinite(stack).all() for stack in stacks):
             raise TropcError("--calibrate: the samples hold NaN or an infinity. Give finite ones.")
         return [
@@ -79,7 +84,7 @@ def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -
         return float(low), float(high)
 
     ranges = list(map(within_type, graph.inputs))
-    if None in ranges and numerics.precision != "fp32":
+    if None in ranges and numerics.is_integer:
         raise TropcError(
             f"--precision {numerics.precision} must know how large the inputs are. Give --calibrate SAMPLES, "
             "a .npy or .npz file of typical inputs, for the best accuracy; or --input-range LO:HI, such as "
@@ -136,6 +141,8 @@ def _require_useful(graph: Graph, numerics: Numerics, errors: Sequence[Error]) -
     for port, error in zip(graph.outputs, errors, strict=True):
         if port.value.dtype == FLOAT32 and error.relative > _USELESS:
             remedy = "Give --calibrate samples" if numerics.samples is None else "Use plain --precision fp32"
+            if numerics.precision == "fp16" and numerics.samples is None:
+                remedy += " if random inputs are unlike the real ones, or else use --precision fp32"
             raise TropcError(
                 f"output {port.name!r} would be off by {error.relative:.0%} of its range, even with every "
                 f"layer at its most accurate. {remedy}."
@@ -144,7 +151,8 @@ def _require_useful(graph: Graph, numerics: Numerics, errors: Sequence[Error]) -
 
 def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]]:
     """The graph with its arithmetic changed, not yet fused, and the manifest's `accuracy`."""
-    graph, tensors = split_operations(graph), list(map(describe_port, graph.inputs))
+    graph = split_operations(graph) if numerics.is_integer or numerics.mul_free else graph
+    tensors = list(map(describe_port, graph.inputs))
     if empty := [tensor.name for tensor in tensors if 0 in tensor.shape]:
         raise TropcError(f"input {empty[0]!r} is empty, so it has no range. Use plain --precision fp32.")
     given = [] if numerics.samples is None else list(given_samples(numerics.samples, tensors))
@@ -159,14 +167,16 @@ def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]
             f"({error}). Give --calibrate samples that the model can run."
         ) from error
 
-    changed, bounds = graph, None
-    if numerics.precision != "fp32":
+    changed, bounds, of_halves = graph, None, dict[str, Any]()
+    if numerics.is_integer:
         known = {port.value: ends for port, ends in zip(graph.inputs, input_ranges, strict=True) if ends}
         ranges = Ranges(intervals(graph, known), observed(graph, samples if given else []))
         search = _Search(graph, numerics, ranges, _spread(samples, _affordable(graph, _TRIAL)))
         changed, bounds = search.built(search.cheap_layers())
     if numerics.mul_free:
         changed = without_multiplies(changed)
+    if numerics.precision == "fp16":
+        changed, of_halves = half_precision(changed, samples)
 
     errors, verified = errors_on(changed, samples, expected), random[:VERIFIED_SAMPLES]
     _require_useful(graph, numerics, errors)
@@ -189,4 +199,6 @@ def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]
         "samples": len(samples),
         "input_ranges": ranges_as_json,
         "outputs": outputs,
+        "mul_free": numerics.mul_free,
+        **of_halves,
     }

@@ -46,8 +46,12 @@ class Numerics:
         numerics = cls(precision, samples, None if input_range is None else _parsed(input_range), mul_free)
         if numerics.is_exact and (samples is not None or input_range is not None):
             option = "--input-range" if samples is None else "--calibrate"
-            raise TropcError(f"{option} has no effect at fp32. Add --precision int16 or int8, or --mul-free.")
+            raise TropcError(f"{option} has no effect at fp32. Add another --precision, or --mul-free.")
         return numerics
+
+    @property
+    def is_integer(self) -> bool:
+        return self.precision.startswith("int")
 
     @property
     def is_exact(self) -> bool:

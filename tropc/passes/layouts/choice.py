@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32, Contraction, Convolution, InnerProduct, MatMul
+from tropc.ir.operations import Contraction, Convolution, InnerProduct, MatMul
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.layouts.channels import (
     channel_tiled_layout,
@@ -35,7 +35,7 @@ def layouts(
     if isinstance(op, MatMul):
         rank = len(op.output.shape)
         yield from (product_layout(op, attempt(op), axis) for axis in (rank - 1, rank - 2))
-        if op.w.dtype == FLOAT32:
+        if op.w.dtype.kind == "f":
             yield from streamed_layouts(op, partial(attempt, op), partial(product_nest, op, placement))
         return
     assert isinstance(op, Convolution)

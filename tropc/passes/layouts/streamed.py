@@ -128,7 +128,8 @@ def _packed(view: View, nest: Nest, abreast: int, along_reduced: bool, attempt: 
     # Long rows start on a vector's boundary.
     length, lanes = source.shape[-1], attempt.unit.lanes
     pitch = length + (-length % lanes if length > _LONG_ROW * lanes else 0)
-    rows = View.allocate([*source.shape[:-1], pitch], Storage.CONSTANT).narrow(axes[-1], 0, length)
+    rows = View.allocate([*source.shape[:-1], pitch], Storage.CONSTANT, dtype=view.buffer.dtype)
+    rows = rows.narrow(axes[-1], 0, length)
     attempt.before.emit(copy(rows, source))
     return rows.broadcast(view.shape)
 

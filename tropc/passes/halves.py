@@ -1,0 +1,94 @@
+"""Give tropical layers operands of float16. docs/precision.md has the rules.
+
+Before:  y = Contraction(x: float32, w: float32), which adds x and w
+After:   y = Contraction(to_float16(x), to_float16(w)), whose result is still float32
+
+Rounding keeps the order of values, so it moves back past moves and pooling, and fuses into the operation that
+computed x. The tensors in between are then half the size.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from tropc.ir.builder import Builder
+from tropc.ir.expression import IDENTITY
+from tropc.ir.graph import Graph
+from tropc.ir.operations import (
+    FLOAT16,
+    Concat,
+    Contraction,
+    Convolution,
+    Gather,
+    Move,
+    Operation,
+    Pad,
+    Reduce,
+    Value,
+)
+
+
+@np.errstate(over="ignore")
+def _rounded(number: float) -> float:
+    return float(np.float16(number))
+
+
+def _commutes_with_rounding(op: Operation) -> bool:
+    if isinstance(op, Reduce):
+        is_plain = op.expression == op.epilogue == IDENTITY and len(op.inputs) == 1
+        return is_plain and op.reducer in ("min", "max")
+    return isinstance(op, Move | Concat) and not isinstance(op, Gather)
+
+
+class _Rounder:
+    def __init__(self, graph: Graph) -> None:
+        self.operations: list[Operation] = []
+        self._users, self._producers = graph.users(), {op.output: op for op in graph.operations}
+        self._halves: dict[Value, Value] = {}
+
+    def _sole_producer(self, value: Value) -> Operation | None:
+        return self._producers.get(value) if len(self._users[value]) == 1 else None
+
+    def _rounds_for_free(self, value: Value) -> bool:
+        if (op := self._sole_producer(value)) is None:
+            return value.data is not None
+        return all(map(self._rounds_for_free, op.inputs)) if _commutes_with_rounding(op) else True
+
+    def _on_halves(self, op: Operation) -> Value:
+        inputs = tuple(self.half(value, op) for value in op.inputs)
+        fields: dict[str, object] = {"x": inputs[0]}
+        if isinstance(op, Reduce | Concat):
+            fields = {"operands" if isinstance(op, Reduce) else "parts": inputs}
+        elif isinstance(op, Pad):
+            fields["value"] = _rounded(op.value)
+        return Builder.for_layer_of(op, self.operations).like(op, FLOAT16, **fields)
+
+    def _converted(self, value: Value, reader: Operation) -> Value:
+        op = self._sole_producer(value)
+        if op and _commutes_with_rounding(op) and self._rounds_for_free(value):
+            return self._on_halves(op)
+        layer = op if op and not _commutes_with_rounding(op) else reader
+        if value.data is not None:
+            with np.errstate(over="ignore"):
+                return Value.constant(value.name, value.data.astype(FLOAT16))
+        return Builder.for_layer_of(layer, self.operations).apply("to_float16", value)
+
+    def half(self, value: Value, reader: Operation) -> Value:
+        if value not in self._halves:
+            self._halves[value] = self._converted(value, reader)
+        return self._halves[value]
+
+    def layer(self, op: Contraction) -> Contraction:
+        if isinstance(op, Convolution) and op.pad_value is not None:
+            op = replace(op, pad_value=_rounded(op.pad_value))
+        return replace(op, x=self.half(op.x, op), w=self.half(op.w, op))
+
+
+def in_halves(graph: Graph, layers: Collection[Contraction]) -> Graph:
+    """`layers` are tropical."""
+    rounder = _Rounder(graph)
+    for op in graph.operations:
+        changed = rounder.layer(op) if isinstance(op, Contraction) and op in layers else op
+        rounder.operations.append(changed)
+    return replace(graph, operations=tuple(rounder.operations)).pruned()
