@@ -25,6 +25,8 @@ class Energy:
     uncertainty_joules: float
     idle_watts: float
     inferences: int
+    meter: str = "NVML"
+    covers: str = "the whole GPU, without the host"
 
 
 @contextmanager

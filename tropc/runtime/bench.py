@@ -1,0 +1,93 @@
+"""Raw times and energy of a bundle on a real device, taken there, so that they hold no Python or link."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+
+import numpy as np
+
+from tropc.runtime import host
+from tropc.runtime.devices.library import RemoteLibrary
+from tropc.runtime.devices.machine import choose_cores, describe, usable_cores
+from tropc.runtime.devices.model import RemoteModel
+from tropc.runtime.devices.opening import open_runner
+from tropc.runtime.devices.runner import Call
+from tropc.runtime.energy import Energy, NoMeterError
+from tropc.runtime.manifest import read_manifest
+from tropc.runtime.network import Network
+
+# Of the time that is measured. Caches fill and clocks rise in it.
+_WARM_UP_SHARE = 0.4
+_FEWEST_RUNS, _MOST_TIMES = 10, 100_000
+_NO_FUNCTION, _CLOCK_RUNS = (0,), 1000
+
+
+class Bench:
+    """A bundle with its inputs on a device. It runs on the fastest cores, or on `core` and those."""
+
+    def __init__(
+        self,
+        bundle: str | PathLike[str],
+        inputs: Sequence[np.ndarray],
+        batch: int = 1,
+        device: str = "local",
+        threads: int = 1,
+        core: int | None = None,
+    ) -> None:
+        self.manifest, self._batch = read_manifest(bundle), batch
+        self._runner, library = open_runner(device, bundle, self.manifest)
+        self._usable = usable_cores(self._runner)
+        pinned = choose_cores(self._runner, self._usable, threads, core)
+        self.machine = describe(self._runner, self._usable, pinned)
+        self._model = RemoteModel(self._runner, self.manifest, library, threads)
+        Network(self.manifest, self._model, device, 1).run(inputs)
+        self.instruction_set = next(
+            each for each in self.manifest.instruction_sets if host.suffice(self.machine.features, each)
+        )
+        self._runner.use_quick_clock()
+
+    def _pin(self, cores: Sequence[int]) -> None:
+        for thread in self._runner.names_in("/proc/self/task"):
+            self._runner.pin(int(thread), cores)
+
+    @contextmanager
+    def _pinned(self) -> Iterator[None]:
+        with self._runner.lock:
+            self._pin(self.machine.pinned)
+            try:
+                yield
+            finally:
+                if self._runner.connection.is_open:
+                    self._pin(self._usable)
+
+    def _time(self, calls: Sequence[Call], seconds: float) -> np.ndarray:
+        runner = self._runner
+        with self._pinned():
+            runner.repeat(calls, seconds * _WARM_UP_SHARE)
+            times = runner.time(calls, seconds, max(_FEWEST_RUNS, _MOST_TIMES // len(calls)))
+            if len(times) < _FEWEST_RUNS:
+                times = np.concatenate([times, runner.time(calls, 1e9, _FEWEST_RUNS - len(times))])
+            # A mean, because a phone's clock ticks more slowly than it can be read.
+            clock = np.sort(runner.time([_NO_FUNCTION], 1, _CLOCK_RUNS), axis=0)[: -_CLOCK_RUNS // 100].mean()
+        return np.maximum(times - clock, 0)
+
+    def time_model(self, seconds: float = 0.5) -> np.ndarray:
+        """The seconds of each call on the whole batch."""
+        return self._time([self._model.whole_call()], seconds)[:, 0]
+
+    def time_layers(self, seconds: float = 0.5) -> np.ndarray | None:
+        """For one sample, a row for each run: each layer's seconds, and last those of copies to outputs.
+
+        None if the bundle is too old to run a layer at a time.
+        """
+        calls = self._model.layer_calls()
+        return self._time(calls, seconds) if calls else None
+
+    def time_function(self, library: bytes, symbol: str, *arguments: int, seconds: float = 0.1) -> np.ndarray:
+        """The seconds of each call to a function of a shared library that depends on no other."""
+        loaded = RemoteLibrary(self._runner, library)
+        return self._time([(loaded.functions[symbol], *arguments)], seconds)[:, 0]
+
+    def measure_energy(self) -> Energy:
+        """For one sample. Raises `NoMeterError`."""
+        raise NoMeterError("no meter was found")

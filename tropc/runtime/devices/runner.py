@@ -1,0 +1,204 @@
+"""The host's end of runtime/c/runner: a device's memory, calls, clock and files."""
+
+import io
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from tropc.errors import TropcError
+from tropc.runtime.devices.connection import Connection
+
+_Operation = IntEnum(
+    "_Operation",
+    "ALLOCATE FREE WRITE READ EXECUTABLE CALL REPEAT PIN NOW USE_CLOCK FETCH WATCH UNWATCH",
+    start=0,
+)
+_REQUEST, _CALL, _PAIR = struct.Struct("<6Q"), struct.Struct("<9Q"), struct.Struct("<2q")
+_CLOCKS = ("__vdso_clock_gettime", "__kernel_clock_gettime")
+_NANO = 1e-9
+
+# A function's address, and then its arguments.
+Call = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Zeroed pages on the device, which are freed with this object."""
+
+    address: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`seconds` are on the device's clock."""
+
+    seconds: float
+    text: str
+
+
+def _padded(layout: struct.Struct, words: Sequence[int]) -> bytes:
+    return layout.pack(*words, *[0] * (layout.size // 8 - len(words)))
+
+
+def _text(content: bytes | bytearray) -> str:
+    return content.decode(errors="replace")
+
+
+class Runner:
+    """Safe from several threads. Hold `lock` to keep several requests together."""
+
+    def __init__(self, connection: Connection, machine: str, kernel: str) -> None:
+        """`machine` is ELF's name for the runner's architecture, and `kernel` is `uname -m`'s."""
+        self.connection, self.name, self.machine, self.kernel = connection, connection.name, machine, kernel
+        self.word = struct.Struct("<I" if machine == "EM_ARM" else "<Q")
+        self.lock = threading.RLock()
+        self._unused: list[tuple[int, int]] = []
+        self.page_bytes, self._kernel_library = _PAIR.unpack(connection.receive(_PAIR.size, prompt=True))
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """After an interrupt, replies would be taken for those of later requests."""
+        with self.lock:
+            try:
+                yield
+            except BaseException:
+                self.connection.close()
+                raise
+
+    def _post(self, *words: int, content: bytes | memoryview = b"") -> None:
+        with self._in_step():
+            self.connection.send(_padded(_REQUEST, words))
+            self.connection.send(content)
+
+    def _ask(self, *words: int, content: bytes = b"", prompt: bool = False) -> tuple[int, bytearray]:
+        with self._in_step():
+            while self._unused:
+                self._post(_Operation.FREE, *self._unused.pop())
+            self._post(*words, content=content)
+            result, size = _PAIR.unpack(self.connection.receive(_PAIR.size, prompt=prompt))
+            return result, self.connection.receive(size)
+
+    def allocate(self, size: int) -> Memory:
+        size = max(size, 1)
+        address = size < 2**63 and self._ask(_Operation.ALLOCATE, size)[0]
+        if not address:
+            raise TropcError(f"{self.name} has no room for {size:,} bytes. Use a smaller batch or model.")
+        memory = Memory(address, size)
+        weakref.finalize(memory, self._unused.append, (address, size))
+        return memory
+
+    def write(self, address: int, content: bytes) -> None:
+        self._post(_Operation.WRITE, address, len(content), content=content)
+
+    def store(self, content: bytes) -> Memory:
+        memory = self.allocate(len(content))
+        self.write(memory.address, content)
+        return memory
+
+    def read(self, address: int, size: int) -> bytearray:
+        return self._ask(_Operation.READ, address, size)[1]
+
+    def make_executable(self, address: int, size: int) -> None:
+        if error := -self._ask(_Operation.EXECUTABLE, address, size)[0]:
+            raise TropcError(
+                f"{self.name} lets no program load code ({os.strerror(error)}). "
+                "Its security policy must allow this user execmem."
+            )
+
+    def call(self, *call: int) -> int:
+        """Returns a word. Of a function that returns less, only the low bits count."""
+        return self._ask(_Operation.CALL, content=_padded(_CALL, call))[0]
+
+    def _repeat(self, calls: Sequence[Call], seconds: float, most: int, times: int) -> int:
+        table = self.store(b"".join(_padded(_CALL, call) for call in calls))
+        return self._ask(_Operation.REPEAT, table.address, len(calls), int(seconds / _NANO), most, times)[0]
+
+    def repeat(self, calls: Sequence[Call], seconds: float) -> int:
+        """Make the calls in turn, at least once and until the time is up. Returns the rounds."""
+        return self._repeat(calls, seconds, 2**63, 0)
+
+    def time(self, calls: Sequence[Call], seconds: float, most: int) -> np.ndarray:
+        """The same, for at most `most` rounds. Returns each call's seconds, in a row for each round."""
+        times = self.allocate(8 * len(calls) * most)
+        rounds = self._repeat(calls, seconds, most, times.address)
+        return (
+            np.frombuffer(self.read(times.address, 8 * len(calls) * rounds), "<i8").reshape(rounds, -1)
+            * _NANO
+        )
+
+    def now(self) -> float:
+        return self._ask(_Operation.NOW)[0] * _NANO
+
+    def use_quick_clock(self) -> None:
+        """The kernel maps a library into every program that reads the clock without a system call."""
+        base = self._kernel_library
+        if not base:
+            return
+        # Its section headers come last, within the pages that are mapped.
+        header = self.read(base, 64)
+        layout = "<32xI10xHH" if self.word.size == 4 else "<40xQ10xHH"
+        start, size, count = struct.unpack_from(layout, header)
+        with suppress(ELFError):
+            symbols = ELFFile(io.BytesIO(self.read(base, start + size * count))).get_section_by_name(
+                ".dynsym"
+            )
+            for symbol in symbols.iter_symbols() if symbols else ():
+                if symbol.name in _CLOCKS:
+                    self._post(_Operation.USE_CLOCK, base + symbol["st_value"])
+
+    def pin(self, thread: int, cores: Sequence[int]) -> bool:
+        """Whether the system allowed it."""
+        mask = sum(1 << core for core in cores).to_bytes(8 * (max(cores) // 64 + 1), "little")
+        return self._ask(_Operation.PIN, thread, len(mask), content=mask)[0] == 0
+
+    def fetch(self, source: str) -> str:
+        """A file's text, or for "!command" what that prints. Raises `OSError`, as `open` would there."""
+        name = source.encode() + b"\0"
+        length, content = self._ask(_Operation.FETCH, 0, len(name), content=name, prompt=True)
+        if length < 0:
+            raise OSError(-length, os.strerror(-length), source)
+        return _text(content)
+
+    def peek(self, source: str) -> str:
+        """The same, stripped, and empty if it cannot be read."""
+        try:
+            return self.fetch(source).strip(" \t\r\n\0")
+        except OSError:
+            return ""
+
+    def names_in(self, folder: str) -> list[str]:
+        return sorted(set(self.peek(f"{folder}/").split("\0")) - {"", ".", ".."})
+
+    @contextmanager
+    def watch(
+        self, sources: Sequence[str], seconds: float, cores: Sequence[int]
+    ) -> Iterator[list[list[Reading]]]:
+        """Read the sources over and over, on `cores`. At the end, the list gets the readings of each."""
+        readings: list[list[Reading]] = [[] for _ in sources]
+        with self._in_step():
+            names = self.store("".join(f"{source}\0" for source in sources).encode() + b"\0")
+            thread = self._ask(_Operation.WATCH, names.address, *divmod(int(seconds / _NANO), 10**9))[0]
+            if not thread:
+                raise TropcError(f"{self.name} cannot start a thread to read its meter. Free some memory.")
+            self.pin(thread, cores)
+            yield readings
+            log, at, number = self._ask(_Operation.UNWATCH, prompt=True)[1], 0, 0
+        while at < len(log):
+            nanoseconds, length = _PAIR.unpack_from(log, at)
+            at += _PAIR.size
+            if length > 0:
+                readings[number % len(sources)].append(
+                    Reading(nanoseconds * _NANO, _text(log[at : at + length]))
+                )
+                at += length + -length % 8
+            number += 1
