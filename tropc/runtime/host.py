@@ -3,6 +3,7 @@
 import platform
 import re
 import sys
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -35,9 +36,12 @@ def has_gpu() -> bool:
     return True
 
 
+def suffice(features: Iterable[str], instruction_set: str) -> bool:
+    """`features` are those that Linux lists for a CPU of the right architecture."""
+    return _NEEDED_FLAGS.get(instruction_set, set()) <= set(features)
+
+
 def runs(architecture: str, instruction_set: str) -> bool:
     if sys.platform != "linux" or platform.machine() != architecture:
         return False
-    return instruction_set not in _NEEDED_FLAGS or _NEEDED_FLAGS[instruction_set] <= set(
-        _cpu_info("flags").split()
-    )
+    return suffice(_cpu_info("flags").split(), instruction_set)
