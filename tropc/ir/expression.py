@@ -67,6 +67,8 @@ FUNCTIONS = {
     # The same bits, between int32 and float32.
     "as_int32": Function(partial(_reinterpret, dtype="int32"), "other"),
     "as_float32": Function(partial(_reinterpret, dtype="float32"), "other"),
+    # The bits of a float16 constant.
+    "as_int16": Function(partial(_reinterpret, dtype="int16"), "other"),
     # On bool only.
     "and": Function(np.logical_and, "other"),
     "or": Function(np.logical_or, "other"),

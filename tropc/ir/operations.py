@@ -87,6 +87,8 @@ class Arithmetic:
 
     def total_type(self, operands: np.dtype) -> np.dtype:
         operands = self.packed or operands
+        if operands == FLOAT16 and self.channel == "sum":
+            return FLOAT32
         return INT32 if operands.kind == "i" and self.channel == "sum" else operands
 
     def __str__(self) -> str:
