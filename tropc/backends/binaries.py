@@ -11,7 +11,7 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from tropc.errors import TropcError
-from tropc.runtime import native_formats
+from tropc.runtime import library_images
 
 BETWEEN_FUNCTIONS = "(between functions)"
 _ELF_MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
@@ -65,7 +65,7 @@ def _read_elf(library: bytes) -> list[Code]:
         raise TropcError(f"it is not a library that tropc wrote ({error})") from error
 
 
-def _code_of(image: native_formats.Image) -> Code:
+def _code_of(image: library_images.Image) -> Code:
     """These formats store no sizes, so a function reaches to the next one."""
     stretches: list[Stretch] = []
     for section in (each for each in image.sections if each.executable):
@@ -79,12 +79,12 @@ def _code_of(image: native_formats.Image) -> Code:
 
 
 def _read_native(library: bytes) -> list[Code]:
-    return list(map(_code_of, native_formats.read_images(library)))
+    return list(map(_code_of, library_images.read_images(library)))
 
 
 _READERS: dict[bytes, Callable[[bytes], list[Code]]] = {
     b"\x7fELF": _read_elf,
-    **dict.fromkeys(native_formats.MAGICS, _read_native),
+    **dict.fromkeys(library_images.MAGICS, _read_native),
 }
 
 

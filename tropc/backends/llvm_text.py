@@ -41,6 +41,8 @@ def write_tidy_object(module: str, triple: str, path: Path) -> None:
             "-Xclang",
             "-disable-llvm-passes",
         ),
+        *["-march=x86-64"]
+        * triple.startswith("x86_64"),  # or a Mac's default features join each kernel's own
         *("-c", source.name, "-o", path.name),
         folder=path.parent,
     )

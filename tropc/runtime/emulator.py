@@ -1,18 +1,17 @@
 """The `emulator` device: the library's own machine code, run by Unicorn on the family's oldest CPU."""
 
-import io
 import struct
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import unicorn
-from elftools.elf.elffile import ELFFile
 from unicorn import arm64_const, x86_const
 
 from tropc.errors import TropcError
+from tropc.runtime.library_images import first_image
 from tropc.runtime.manifest import Manifest
 
 _PAGE = 1 << 16
@@ -33,6 +32,8 @@ class _Machine:
     stack_pointer: int
     link_register: int | None
     initial_registers: Sequence[tuple[int, int]] = ()
+    # Words that the caller leaves free on the stack, below the arguments that are there.
+    shadow_words: int = 0
 
 
 _MACHINES = {
@@ -58,26 +59,34 @@ _MACHINES = {
 }
 
 
+_WINDOWS = replace(
+    _MACHINES["x86_64"],
+    arguments=[getattr(x86_const, f"UC_X86_REG_{name}") for name in ("RCX", "RDX", "R8", "R9")],
+    shadow_words=4,
+)
+
+
 def _whole_pages(size: int) -> int:
     return max(_PAGE, size + -size % _PAGE)
 
 
 class EmulatorDevice:
     def __init__(self, manifest: Manifest, library: bytes) -> None:
-        self._manifest, self._machine = manifest, _MACHINES[manifest.architecture]
+        self._manifest = manifest
+        self._machine = _WINDOWS if manifest.system == "windows" else _MACHINES[manifest.architecture]
         self._cpu = unicorn.Uc(self._machine.architecture, self._machine.mode, self._machine.model)
         for register, value in self._machine.initial_registers:
             self._cpu.reg_write(register, value)
         self._lock = threading.Lock()
 
-        elf = ELFFile(io.BytesIO(library))
-        segments = list(elf.iter_segments("PT_LOAD"))
-        image_bytes = _whole_pages(max(segment["p_vaddr"] + segment["p_memsz"] for segment in segments))
+        image = first_image(library)
+        slide = _LIBRARY_BASE - min(section.address for section in image.sections) // _PAGE * _PAGE
+        end = max(section.address + section.size for section in image.sections)
+        image_bytes = _whole_pages(end + slide - _LIBRARY_BASE)
         self._cpu.mem_map(_LIBRARY_BASE, image_bytes)
-        for segment in segments:
-            self._cpu.mem_write(_LIBRARY_BASE + segment["p_vaddr"], segment.data())
-        (entry,) = elf.get_section_by_name(".dynsym").get_symbol_by_name(f"{manifest.name}_run_batch")
-        self._entry = _LIBRARY_BASE + entry["st_value"]
+        for section in image.sections:
+            self._cpu.mem_write(section.address + slide, section.content)
+        self._entry = image.symbols[f"{manifest.name}_run_batch"] + slide
 
         stack = _LIBRARY_BASE + image_bytes + _PAGE
         self._cpu.mem_map(stack, _STACK_BYTES)
@@ -88,7 +97,7 @@ class EmulatorDevice:
         cpu, machine = self._cpu, self._machine
         for register, argument in zip(machine.arguments, arguments, strict=False):
             cpu.reg_write(register, argument)
-        stacked = list(arguments[len(machine.arguments) :])
+        stacked = [0] * machine.shadow_words + list(arguments[len(machine.arguments) :])
         stack = self._stack_top - 16 * (len(stacked) + 1)
         if machine.link_register is None:
             stack, stacked = stack - 8, [_RETURN_ADDRESS, *stacked]

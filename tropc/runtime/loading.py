@@ -50,11 +50,12 @@ def load(
             raise TropcError(f"gpu= takes a GPU's number, from 0, not {gpu!r}")
         device = "local"
     library = read_intact_file(bundle, manifest, manifest.library)
-    runs_here = host.runs(manifest.architecture, manifest.instruction_sets[-1])
+    runs_here = manifest.system == "linux" and host.runs(manifest.architecture, manifest.instruction_sets[-1])
     if device == "local" and not runs_here:
         needed = "a GPU" if is_cuda else manifest.instruction_sets[-1]
         raise TropcError(
-            f"{bundle} needs {manifest.architecture} Linux with {needed}, which this machine is not. "
+            f"{bundle} needs {manifest.architecture} {manifest.system} with {needed}, which this machine "
+            "is not. "
             f"Use --device emulator, or compile {'with another --host' if is_cuda else 'for native'}."
         )
     if not runs_here or device == "emulator":

@@ -1,8 +1,12 @@
-"""Read Apple's and Windows' libraries, for the audit and the emulator."""
+"""A library as it lies in memory: any format for the emulator, and Mach-O and PE for the audit."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from elftools.elf.constants import P_FLAGS
+from elftools.elf.elffile import ELFFile
 
 from tropc.errors import TropcError
 
@@ -21,7 +25,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Image:
-    """A library at the addresses that it was linked for, where it needs no relocation."""
+    """A library at the addresses that it was linked for."""
 
     architecture: str
     sections: list[Section]
@@ -93,3 +97,18 @@ def _read_pe(library: bytes) -> list[Image]:
 def read_images(library: bytes) -> list[Image]:
     """One for each architecture in a file that starts with one of `MAGICS`."""
     return _read_pe(library) if library.startswith(_PE) else _read_mach_o(library)
+
+
+def first_image(library: bytes) -> Image:
+    """That of the manifest's architecture. An ELF file gives its exported symbols alone."""
+    if library.startswith(MAGICS):
+        return read_images(library)[0]
+    elf = ELFFile(io.BytesIO(library))
+    segments = [
+        Section(each["p_vaddr"], each["p_memsz"], each.data(), bool(each["p_flags"] & P_FLAGS.PF_X))
+        for each in elf.iter_segments("PT_LOAD")
+    ]
+    symbols = {
+        symbol.name: symbol["st_value"] for symbol in elf.get_section_by_name(".dynsym").iter_symbols()
+    }
+    return Image(elf.get_machine_arch(), segments, symbols)

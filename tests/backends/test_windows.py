@@ -1,0 +1,105 @@
+"""Windows bundles: in the emulator, and under Wine in programs that MinGW builds."""
+
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+
+import numpy as np
+import pytest
+
+import tropc
+from tests import model_set
+from tests.conftest import require
+from tests.models import parse
+from tropc.runtime import load
+from tropc.runtime.toolchain import C_SOURCES
+
+PIPE_THROUGH = """
+#include <fcntl.h>
+#include <io.h>
+#include <stdio.h>
+#include "net.h"
+
+static unsigned char arena[NET_ARENA_BYTES];
+static float x[NET_INPUT0_ELEMENTS], y[NET_OUTPUT0_ELEMENTS];
+
+int main(void) {
+  _setmode(0, _O_BINARY);
+  _setmode(1, _O_BINARY);
+  while (fread(x, sizeof x, 1, stdin))
+    if (net_run(arena, x, y) != TROPC_OK || !fwrite(y, sizeof y, 1, stdout)) return 1;
+  return 0;
+}
+"""
+DEEP_FRAME = """
+int main(int count, char **words) {
+  volatile char frame[300000];
+  frame[0] = count;
+  return frame[0] - count;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def wine():
+    if platform.machine() != "x86_64":
+        pytest.skip("Wine runs only this machine's own instructions")
+    with tempfile.TemporaryDirectory() as prefix:
+        environment = os.environ | {"WINEPREFIX": prefix, "WINEDEBUG": "-all"}
+
+        def run(folder, source, library, given=b""):
+            (folder / "main.c").write_text(source)
+            compiler = require("x86_64-w64-mingw32-gcc")
+            subprocess.run([compiler, "-Wall", "-Werror", "main.c", library], cwd=folder, check=True)
+            # Wine's server would inherit a pipe, and hold it open for seconds.
+            with (folder / "out").open("wb") as out:
+                command = [require("wine"), "a.exe"]
+                subprocess.run(command, cwd=folder, env=environment, input=given, stdout=out, check=True)
+            return (folder / "out").read_bytes()
+
+        yield run
+        if shutil.which("wineserver"):
+            subprocess.run(["wineserver", "--kill"], env=environment, check=False)
+            subprocess.run(["wineserver", "--wait"], env=environment, check=False)
+
+
+def test_the_model_set_gives_the_reference_results_under_wine(wine, tmp_path):
+    """One test, since Wine takes seconds to start. The cases take the two libraries in turn."""
+    for number, case in enumerate(model_set.CASES):
+        folder = shutil.copytree(case.bundle("windows"), tmp_path / str(case))
+        case.check(wine(folder, PIPE_THROUGH, ["net.lib", "libnet.a"][number % 2], case.input.tobytes()))
+    assert wine(tmp_path, DEEP_FRAME, C_SOURCES / "stack-probe.c") == b""
+
+
+def test_the_emulator_follows_the_windows_calling_convention(build):
+    text = """m (float[3] a, float[3] b, float[3] c) => (float[3] y, float[3] z) {
+        y = Max (a, b)
+        z = Sub (b, c)
+    }"""
+    a, b, c = np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)
+    net = load(build(parse(text), "windows"))
+    assert net.device == "emulator"
+    np.testing.assert_array_equal(net(a, b, c), [np.maximum(a, b), b - c])
+
+
+def test_the_dll_exports_the_headers_functions_and_imports_nothing():
+    bundle = model_set.MIXED.bundle("windows")
+    listing = subprocess.check_output(
+        [require("llvm-readobj-19"), "--coff-exports", "--coff-imports", bundle / "net.dll"], text=True
+    )
+    exports = {line.split()[1] for line in listing.splitlines() if line.startswith("  Name:")}
+    assert {"net_run", "net_invoke"} <= exports
+    assert all(f"{name}(" in (bundle / "net.h").read_text() for name in exports)
+    assert "Import" not in listing
+
+
+def test_a_windows_bundle_is_not_loaded_into_this_process():
+    with pytest.raises(tropc.TropcError, match="needs x86_64 windows"):
+        load(model_set.MIXED.bundle("windows"), device="local")
+
+
+def test_a_name_that_windows_reserves_is_refused(tmp_path):
+    with pytest.raises(tropc.TropcError, match="no file to be named Aux"):
+        tropc.compile(model_set.MIXED.file, "windows", output=tmp_path / "net", name="Aux")
