@@ -8,8 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from tropc.ir.expression import IDENTITY, Expression, has_multiply, result_type
-from tropc.ir.operations import INT16, INT32, Reducer, Shape
+from tropc.ir.operations import FLOAT16, FLOAT32, INT16, INT32, Reducer, Shape
 from tropc.ir.view import View, coalesce
+
+_WIDER = {INT16: INT32, FLOAT16: FLOAT32}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +39,9 @@ class Fold:
     # which on padding is `fill` itself if `skips_padding`.
     exact_term: Expression | None = None
     skips_padding: bool = False
-    # If given, terms are taken two at a time. For each source: an int16 has its partner this much further on,
-    # and an int32 holds both.
+    # If given, terms of this 16-bit type are taken two at a time. An element of each source, and of the scale,
+    # has its partner that much further on; but an int32 holds both.
+    paired: np.dtype | None = None
     partners: tuple[int, ...] = ()
 
     @property
@@ -74,7 +77,15 @@ class Fold:
     @property
     def operands(self) -> tuple[View, ...]:
         """What is read while reducing."""
-        return (*self.sources, self.scale) if self.scale else self.sources
+        return (*self.sources, *self.scales)
+
+    @property
+    def scales(self) -> tuple[View, ...]:
+        """The scale if there is one, and then its partner's."""
+        if self.scale is None:
+            return ()
+        shifts = (0, *self.partners[len(self.sources) :])
+        return tuple(replace(self.scale, offset=self.scale.offset + shift) for shift in shifts)
 
     @property
     def is_assignment(self) -> bool:
@@ -82,15 +93,13 @@ class Fold:
 
     @cached_property
     def term_type(self) -> np.dtype:
-        return (
-            INT16 if self.partners else result_type(self.term, [view.buffer.dtype for view in self.sources])
-        )
+        return self.paired or result_type(self.term, [view.buffer.dtype for view in self.sources])
 
     @property
     def total_type(self) -> np.dtype:
-        """Tropical windows of int16 widen when they are summed."""
-        widens = self.term_type == INT16 and self.window in ("min", "max") and self.channel == "sum"
-        return INT32 if widens else self.term_type
+        """Tropical windows of 16 bits widen when they are summed or scaled."""
+        widens = self.window in ("min", "max") and (self.channel == "sum" or self.scale is not None)
+        return _WIDER.get(self.term_type, self.term_type) if widens else self.term_type
 
     @property
     def register_type(self) -> np.dtype:

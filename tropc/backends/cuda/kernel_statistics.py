@@ -10,11 +10,23 @@ from elftools.elf.elffile import ELFFile
 
 from tropc.backends.cuda import sass
 from tropc.backends.cuda.flow import Step, successors
-from tropc.backends.cuda.sass_steps import sass_steps
+from tropc.backends.cuda.sass_steps import effective_opcode, sass_steps
 
 # Plain integer adds are left out, because addresses and counters use them too.
 TROPICAL_OPCODES = frozenset(
-    ("FADD", "FADD2", "FMNMX", "FMNMX3", "HADD2", "HMNMX2", "IMNMX", "VIMNMX", "VIMNMX3", "VIADDMNMX")
+    (
+        "FADD",
+        "FADD2",
+        "FMNMX",
+        "FMNMX3",
+        "HADD2",
+        "HMNMX2",
+        "VHMNMX",
+        "IMNMX",
+        "VIMNMX",
+        "VIMNMX3",
+        "VIADDMNMX",
+    )
 )
 # In the section .nv.info.
 _SIZED_FORMAT, _STACK_SIZE, _REGISTER_COUNT = 4, 0x12, 0x2F
@@ -68,7 +80,7 @@ def _loops(steps: Sequence[Step]) -> list[set[int]]:
 def _hot_loop(listing: sass.Listing) -> Counter[str]:
     loops = _loops(sass_steps(listing))
     bodies = (loop.difference(*(inner for inner in loops if inner < loop)) for loop in loops)
-    mixes = [Counter(listing.instructions[index].opcode for index in body) for body in bodies]
+    mixes = [Counter(effective_opcode(listing.instructions[index]) for index in body) for body in bodies]
     return max(mixes, key=lambda mix: (_tropical(mix), mix.total()), default=Counter())
 
 

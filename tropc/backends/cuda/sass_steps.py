@@ -29,8 +29,8 @@ _MOVES = _opcodes("MOV MOV32I R2UR")
 _COMPUTE = _opcodes("""
     IADD IADD3 IADD32I VIADD IABS IMNMX VIMNMX VIMNMX3 VIADDMNMX VABSDIFF VABSDIFF4 LEA LOP LOP3 LOP32I SHF
     SHL SHR SGXT BMSK BREV FLO POPC PRMT SEL FADD FADD2 FADD32I FMNMX FMNMX3 FSEL FSET FCHK FRND DADD HADD2
-    HMNMX2 HSET2 F2F F2FP F2I F2IP I2F I2FP I2I I2IP P2R P2UR R2P R2UP S2R S2UR CS2R CS2UR LDC LDCU LEPC BMOV
-    SHFL VOTE VOTEU REDUX CREDUX
+    HMNMX2 VHMNMX HSET2 F2F F2FP F2I F2IP I2F I2FP I2I I2IP P2R P2UR R2P R2UP S2R S2UR CS2R CS2UR LDC LDCU
+    LEPC BMOV SHFL VOTE VOTEU REDUX CREDUX
 """)
 _INTEGER_PRODUCTS = _opcodes("IMAD IMUL")
 _PRODUCTS_WITH_ADDEND = _opcodes("FFMA FFMA2 FFMA32I DFMA HFMA2 IDP")
@@ -207,7 +207,7 @@ class _Reader:
             return step._replace(factors=factors)
         if opcode == "HFMA2" and sources[:2] == ["-RZ", "RZ"] and len(sources) == 4:
             return step._replace(scale=_packed_halves(*sources[2:]).scale)
-        if opcode == "HFMA2" and sources[1:3] == ["1", "1"]:
+        if _adds_halves(opcode, sources):
             return step
         # Two literal halves can stand for the second factor or for the addend, and read no register.
         factors_end = 2 if opcode in _PRODUCTS_WITH_ADDEND else len(sources)
@@ -255,6 +255,16 @@ class _Reader:
             step = step._replace(sees_leftovers=bool(guard) or opcode == "IDP")
             return self._product(opcode, modifiers, sources, step)
         return step
+
+
+def _adds_halves(opcode: str, sources: Sequence[str]) -> bool:
+    """The assembler writes every other add of halves as `a * (1, 1) + b`, which goes down another pipe."""
+    return opcode == "HFMA2" and sources[1:3] == ["1", "1"]
+
+
+def effective_opcode(instruction: Instruction) -> str:
+    _, *sources = instruction.operands.split(", ")
+    return "HADD2" if _adds_halves(instruction.opcode, sources) else instruction.opcode
 
 
 def _packed_halves(high: str, low: str) -> Operand:

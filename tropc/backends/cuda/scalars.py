@@ -41,7 +41,7 @@ def _call(function: str, a: Vector, *others: Vector) -> Vector:
 
 
 def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> Vector:
-    if a.dtype == "float32":
+    if a.is_float:
         # A plain product would fuse with an add, and round differently.
         return a.apply(named("__fmul_rn") if operation is tirx.Mul else operation, b)
     bits = max(32, np.iinfo(a.dtype).bits)

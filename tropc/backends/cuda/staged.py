@@ -150,7 +150,8 @@ class _Block:
     def write(self, at: Expr, share_pitch: int, index: Index) -> None:
         code, fold = self.code, self.fold
         shares = [tir.load(self.shared, at + share * share_pitch) for share in range(self.plan.split)]
-        total = code.variable(reduce(self.totals.algebra.merged, shares), "total")
+        algebra = self.totals.algebra
+        total = code.variable(algebra.value(reduce(algebra.merged, shares)), "total")
         if fold.exact_term:
             with code.when(is_nan(tir.load(total, 0))):
                 code.add(tir.store(total, 0, exact_total(self.thread, index)))

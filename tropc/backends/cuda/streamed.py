@@ -102,9 +102,9 @@ def _write_totals(thread: Thread, totals: Totals, start: Index, status: TirBuffe
             with code.when(found > 0):
                 code.add(tir.store(status, 0, found))
         return
-    _store_tile(thread, start, lambda index: tir.load(totals.registers, offset_of(index, totals.slots)))
+    _store_tile(thread, start, lambda index: totals.value(offset_of(index, totals.slots)))
     if thread.fold.exact_term:
-        nans = [is_nan(tir.load(totals.registers, slot)) for slot in range(thread.tile.results)]
+        nans = [is_nan(totals.value(slot)) for slot in range(thread.tile.results)]
         with code.when(reduce(tirx.Or, nans)), totals.each(unrolled=False) as index:
             # The others must keep their rounding, because an overlapping tile may store them too.
             slot = code.bind(offset_of(index, totals.slots), "slot")

@@ -110,8 +110,6 @@ class Thread:
         return registers
 
     def finished(self, total: Expr, extras: Sequence[Typed]) -> Expr:
-        if self.fold.register_type != self.fold.total_type:
-            total = tirx.Cast(self.fold.total_type.name, total)
         return self.code.compute(self.fold.epilogue, (total, self.fold.total_type), *extras)
 
     def write(self, total: Expr, index: Index) -> None:

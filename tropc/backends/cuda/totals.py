@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
 
 from tropc.backends import tir
-from tropc.backends.cuda.algebra import PRODUCT, algebra_of, combine, identity
+from tropc.backends.cuda.algebra import algebra_of, combine, half_of, identity, widened
 from tropc.backends.cuda.scalars import Typed, all_of, digits
 from tropc.backends.cuda.thread import Index, Thread, offset_of, read_footprints, within
 from tropc.backends.tir import Expr, TirBuffer
-from tropc.ir.operations import FLOAT32, Reducer
-from tropc.ir.view import row_major_strides
+from tropc.ir.operations import INT32, Reducer
+from tropc.ir.view import View, row_major_strides
 
 
 def is_nan(value: Expr) -> Expr:
@@ -53,10 +54,9 @@ class Totals:
         self._code.add(tir.store(registers, slot, self.algebra.with_term(tir.load(registers, slot), sources)))
 
     def _join(self, window: Expr, operands: Sequence[TirBuffer], index: Index) -> None:
-        if self._fold.scale:
-            window = self._code.compute(PRODUCT, (window, FLOAT32), self._read(operands, index)[-1])
+        scales = [scale for scale, _ in self._read(operands, index)[len(self._fold.sources) :]]
         slot = offset_of(index, self.slots)
-        total = self.algebra.with_window(tir.load(self.registers, slot), window)
+        total = self.algebra.with_window(tir.load(self.registers, slot), window, scales)
         self._code.add(tir.store(self.registers, slot, total))
 
     def take_step(self, operands: Sequence[TirBuffer], ends_window: Expr) -> None:
@@ -87,33 +87,49 @@ class Totals:
                 total = self.algebra.settled(tir.load(self.registers, slot))
                 self._code.add(tir.store(self.registers, slot, total))
 
+    def value(self, slot: Expr) -> Expr:
+        """Once settled."""
+        return self.algebra.value(tir.load(self.registers, slot))
+
+
+def _include(thread: Thread, registers: TirBuffer, reducer: Reducer, value: Expr) -> None:
+    total = combine(thread.code, reducer, np.dtype(tir.element_type(value)), tir.load(registers, 0), value)
+    thread.code.add(tir.store(registers, 0, total))
+
+
+def _exact_window(thread: Thread, index: Index, place: int) -> Expr:
+    """With pairs, the window of the terms that have that place in them."""
+    code, fold, dtype = thread.code, thread.fold, thread.fold.term_type
+    assert fold.exact_term
+
+    def source(number: int, term: Index) -> Expr:
+        view: View = fold.sources[number]
+        if view.buffer.dtype == INT32:
+            return half_of(thread.element(view, term)[0], place)
+        return thread.element(replace(view, offset=view.offset + (place and fold.partners[number])), term)[0]
+
+    window, fill = code.variable(identity(fold.window, dtype), "window"), tir.constant(fold.fill, dtype.name)
+    with code.loops([fold.shape[axis] for axis in fold.taps], unrolled=False) as tap:
+        term = index | dict(zip(fold.taps, tap, strict=True))
+        inside = [within(thread.position(view, term), view.buffer.size) for view in fold.coordinates]
+        x = code.variable(fill, "x")
+        with code.when(*inside):
+            code.add(tir.store(x, 0, source(0, term)))
+        value = code.compute(fold.exact_term, (tir.load(x, 0), dtype), (source(1, term), dtype))
+        if inside and fold.skips_padding:
+            value = tirx.Select(all_of(inside), value, fill)
+        _include(thread, window, fold.window, value)
+    return tir.load(window, 0)
+
 
 def exact_total(thread: Thread, result: Index) -> Expr:
     """One result again, term by term, leaving out the taps that are masked or skipped."""
     code, fold = thread.code, thread.fold
-    assert fold.exact_term
-
-    def include(registers: TirBuffer, reducer: Reducer, value: Expr) -> None:
-        code.add(tir.store(registers, 0, combine(code, reducer, FLOAT32, tir.load(registers, 0), value)))
-
-    total = code.variable(identity(fold.channel, FLOAT32), "exact")
+    total = code.variable(identity(fold.channel, fold.total_type), "exact")
     with code.loops([fold.shape[axis] for axis in fold.channels], unrolled=False) as channel:
         index = result | dict(zip(fold.channels, channel, strict=True))
-        window = code.variable(identity(fold.window, FLOAT32), "window")
-        with code.loops([fold.shape[axis] for axis in fold.taps], unrolled=False) as tap:
-            term = index | dict(zip(fold.taps, tap, strict=True))
-            inside = [within(thread.position(view, term), view.buffer.size) for view in fold.coordinates]
-            x = code.variable(tir.constant(fold.fill, "float32"), "x")
-            with code.when(*inside):
-                code.add(tir.store(x, 0, thread.element(fold.sources[0], term)[0]))
-            value = code.compute(
-                fold.exact_term, (tir.load(x, 0), FLOAT32), thread.element(fold.sources[1], term)
-            )
-            if inside and fold.skips_padding:
-                value = tirx.Select(all_of(inside), value, tir.constant(fold.fill, "float32"))
-            include(window, fold.window, value)
-        value = tir.load(window, 0)
-        if fold.scale:
-            value = code.compute(PRODUCT, (value, FLOAT32), thread.element(fold.scale, index))
-        include(total, fold.channel, value)
+        for place in range(2 if fold.paired else 1):
+            scale = thread.element(fold.scales[place], index)[0] if fold.scale else None
+            window = _exact_window(thread, index, place)
+            _include(thread, total, fold.channel, widened(code, window, fold.total_type, scale))
     return tir.load(total, 0)

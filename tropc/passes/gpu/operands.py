@@ -6,7 +6,7 @@ from dataclasses import replace
 from tropc.errors import TropcError
 from tropc.ir.expression import IDENTITY, Operand, call
 from tropc.ir.fold import Fold
-from tropc.ir.operations import INT16, INT32
+from tropc.ir.operations import FLOAT16, INT16, INT32
 from tropc.ir.program import Assignment, Part, Reduction
 from tropc.ir.view import MAX_BUFFER_ELEMENTS, Storage, View
 from tropc.passes.staging import Emitter
@@ -14,9 +14,8 @@ from tropc.passes.staging import Emitter
 _ENOUGH_BLOCKS, _LEAST_TERMS_PER_BLOCK = 256, 8192
 
 _X, _W = Operand(0), Operand(1)
-_AS_WORD = call(
-    "add", call("to_int32", call("to_uint16", _X)), call("multiply", call("to_int32", _W), 1 << 16)
-)
+_LOW, _HIGH = call("to_uint16", call("as_int16", _X)), call("as_int16", _W)
+_AS_WORD = call("add", call("to_int32", _LOW), call("multiply", call("to_int32", _HIGH), 1 << 16))
 
 
 def as_fold(part: Part) -> Fold:
@@ -67,7 +66,7 @@ def _with_packed_constants(fold: Fold, emitter: Emitter) -> Fold:
 
 def _pairing_axis(fold: Fold) -> int | None:
     is_tropical = fold.term in (call("add", _X, _W), call("add", _W, _X)) and fold.window in ("min", "max")
-    if not is_tropical or fold.term_type != INT16:
+    if not is_tropical or fold.term_type not in (INT16, FLOAT16):
         return None
     axes = fold.channels if fold.has_two_stages else fold.taps
     unpadded = (axis for axis in axes if not any(view.strides[axis] for view in fold.coordinates))
@@ -76,7 +75,7 @@ def _pairing_axis(fold: Fold) -> int | None:
 
 def _in_pairs(fold: Fold, axis: int, emitter: Emitter) -> Fold:
     """Two neighbours along a reduced axis share a word. A constant's words are made now."""
-    partners = [view.strides[axis] for view in fold.sources]
+    partners = [view.strides[axis] for view in fold.operands]
     fold = fold.with_views([view.narrow(axis, 0, fold.shape[axis] // 2, 2) for view in fold.views])
 
     def words(view: View, partner: int) -> View:
@@ -87,7 +86,8 @@ def _in_pairs(fold: Fold, axis: int, emitter: Emitter) -> Fold:
         emitter.emit(Assignment(target, _AS_WORD, (low, replace(low, offset=low.offset + partner))))
         return target.broadcast(view.shape)
 
-    return replace(fold, sources=tuple(map(words, fold.sources, partners)), partners=tuple(partners))
+    sources = tuple(map(words, fold.sources, partners))
+    return replace(fold, sources=sources, paired=fold.term_type, partners=tuple(partners))
 
 
 def _in_two_launches(fold: Fold) -> list[Fold]:

@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from tropc.ir.fold import Fold
-from tropc.ir.operations import INT16, INT32, Shape
+from tropc.ir.operations import INT32, Shape
 from tropc.ir.view import View, row_major_strides
 
 WORD_BYTES = 4
@@ -147,7 +147,7 @@ class Tile:
         first, *others = self.fold.operands
         footprints = [self.footprint(first, self.fold.coordinates), *map(self.footprint, others)]
         for index, partner in enumerate(self.fold.partners):
-            if footprints[index].dtype == INT16:
+            if footprints[index].dtype == self.fold.paired:
                 footprints[index] = replace(footprints[index], partner=partner)
         return tuple(footprints)
 

@@ -84,3 +84,43 @@ TROPC_INTRINSIC int tropc_pair_min(int a, int b) { return tropc_pair(min((short)
 TROPC_INTRINSIC int tropc_pair_add_max(int a, int b, int c) { return tropc_pair_max(tropc_pair_add(a, b), c); }
 TROPC_INTRINSIC int tropc_pair_add_min(int a, int b, int c) { return tropc_pair_min(tropc_pair_add(a, b), c); }
 TROPC_INTRINSIC int tropc_pair_sum(int a, int total) { return total + (a >> 16) + (short)a; }
+
+// float16 in software, since the host may have no instruction for it. Rounding a float32 sum of two halves gives
+// the same as adding them directly.
+struct half {
+  ushort bits;
+  half() = default;
+  explicit half(float a) {
+    float size = __builtin_fabsf(a);
+    uint rebiased = __float_as_uint(size) - ((127 - 15) << 23);
+    bits = size != size      ? 0x7fff
+           : size >= 65520   ? 0x7c00
+           : size < 0x1p-14f ? __float_as_uint(size + 0.5f) - __float_as_uint(0.5f)  // whose last bit is 2^-24
+                             : (rebiased + 0xfff + (rebiased >> 13 & 1)) >> 13;
+    bits |= __float_as_uint(a) >> 16 & 0x8000;
+  }
+  explicit operator float() const {
+    uint fields = (bits & 0x7fff) << 13;
+    float size = (bits & 0x7c00) == 0x7c00 ? __uint_as_float(fields | 0x7f800000) : __uint_as_float(fields) * 0x1p112f;
+    return bits >> 15 ? -size : size;
+  }
+};
+TROPC_INTRINSIC half __float2half_rn(float a) { return half(a); }
+TROPC_INTRINSIC bool operator==(half a, half b) { return (float)a == (float)b; }
+static half operator+(half a, half b) { return half((float)a + (float)b); }
+static half tropc_maximum(half a, half b) { return half(tropc_maximum((float)a, (float)b)); }
+static half tropc_minimum(half a, half b) { return half(tropc_minimum((float)a, (float)b)); }
+
+TROPC_INTRINSIC int tropc_pair(half low, half high) { return tropc_pair((short)low.bits, (short)high.bits); }
+TROPC_INTRINSIC half tropc_low_half(int a) { return __builtin_bit_cast(half, (ushort)a); }
+TROPC_INTRINSIC half tropc_high_half(int a) { return tropc_low_half(a >> 16); }
+#define TROPC_ON_BOTH_HALVES(name, function)                                    \
+  static int name(int a, int b) {                                               \
+    return tropc_pair(function(tropc_low_half(a), tropc_low_half(b)),           \
+                      function(tropc_high_half(a), tropc_high_half(b)));        \
+  }
+TROPC_ON_BOTH_HALVES(tropc_halves_add, operator+)
+TROPC_ON_BOTH_HALVES(tropc_halves_max, tropc_maximum)
+TROPC_ON_BOTH_HALVES(tropc_halves_min, tropc_minimum)
+TROPC_INTRINSIC int tropc_halves_add_max(int a, int b, int c) { return tropc_halves_max(tropc_halves_add(a, b), c); }
+TROPC_INTRINSIC int tropc_halves_add_min(int a, int b, int c) { return tropc_halves_min(tropc_halves_add(a, b), c); }
