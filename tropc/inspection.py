@@ -93,7 +93,7 @@ def list_targets() -> list[dict[str, Any]]:
             "triple": target.triple,
             "instruction_sets": [each.name for each in target.instruction_sets],
             "device": "local"
-            if target.system == "linux" and host.runs(target.architecture, target.instruction_sets[-1].name)
+            if host.runs_bundle(target.system, target.architecture, target.instruction_sets[-1].name)
             else "emulator",
             "default": target.name == NATIVE,
         }

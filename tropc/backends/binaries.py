@@ -10,6 +10,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
+from tropc.backends import wasm_module
 from tropc.errors import TropcError
 from tropc.runtime import library_images
 
@@ -82,8 +83,21 @@ def _read_native(library: bytes) -> list[Code]:
     return list(map(_code_of, library_images.read_images(library)))
 
 
+def _read_wasm(module: bytes) -> list[Code]:
+    try:
+        functions = wasm_module.functions_of(module)
+    except (EOFError, ValueError) as error:
+        raise TropcError(f"it is not a module that tropc wrote ({error})") from error
+    stretches = [
+        Stretch(name, wasm_module.function_address(index), code)
+        for index, (name, code) in enumerate(functions)
+    ]
+    return [Code("wasm32", stretches)]
+
+
 _READERS: dict[bytes, Callable[[bytes], list[Code]]] = {
     b"\x7fELF": _read_elf,
+    wasm_module.MAGIC: _read_wasm,
     **dict.fromkeys(library_images.MAGICS, _read_native),
 }
 

@@ -17,6 +17,7 @@ _DEBUG_VERSION = '"Debug Info Version"'
 _ABI_ATTRIBUTES = {
     "apple": 'uwtable "frame-pointer"="non-leaf"',
     "windows": "uwtable",
+    "wasm32": "",
 }
 
 

@@ -18,6 +18,11 @@ class VectorUnit:
     # Whether LLVM orders instructions for in-order cores: it then starts a tile's adds long before its
     # comparisons, and the sums wait in registers.
     hoists_sums: bool = False
+    # Whether the code is compiled again by a WebAssembly engine. Some of those start every load of a loop's
+    # body before its arithmetic, and all the operands wait in registers.
+    hoists_loads: bool = False
+    # Whether one instruction shifts each lane by a count of its own, or a few do.
+    shifts_by_lane: bool = True
     lane_bytes: int = 4
 
     @property

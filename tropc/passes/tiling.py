@@ -24,6 +24,7 @@ MAX_VECTORS = 8
 MAX_CAREFUL_ROWS = 4
 BUNCH_TEMPORARIES = 12  # registers for the sums in flight, and for operands that neighbouring rows share
 BUNCHED_SLOTS = 1.6  # what a term in a bunch costs, against 2 for a float add and max
+LANE_SHIFT_SLOTS = 12  # to take four lanes out, shift each by its own count, and put them back
 # The largest tiles that LLVM keeps in 32 registers when it hoists sums, by the reduction's stages.
 HOISTED_CELLS, HOISTED_VECTORS = {1: 16, 2: 6}, 4
 TEMPORARIES = {16: 2, 32: 5}  # by registers; with 32, a tile that fills them gains nothing and may spill
@@ -39,6 +40,13 @@ def _slots_per_term(nest: Nest, unit: VectorUnit) -> float:
     if not nest.is_on_words:
         return 1 if nest.arithmetic.combine == "multiply" else 2 if len(nest.bunch) == 1 else BUNCHED_SLOTS
     powers = nest.arithmetic.powers
+    if (
+        powers
+        and not unit.shifts_by_lane
+        and nest.x.buffer.dtype.kind == "i"
+        and nest.w.varies(nest.vector_axis)
+    ):
+        return powers.fields + powers.terms * LANE_SHIFT_SLOTS
     return (powers.fields + powers.terms if powers else 2) / (2 if unit.spare_integer_pipes else 1)
 
 
@@ -86,6 +94,11 @@ class _Problem:
     def fits(self, rows: int, vectors: int) -> bool:
         if self.unit.hoists_sums and self.slots_per_term > 1 and self.w_fields == 1:
             return rows * vectors <= HOISTED_CELLS[self.stages] and vectors <= HOISTED_VECTORS
+        if self.unit.hoists_loads:
+            # With two stages, the totals wait on the stack, and are fetched once for each window.
+            both_are_vectors = self.x_varies[-1] and self.w_varies[-1]
+            operands = rows * (vectors if both_are_vectors else 1) + vectors
+            return rows * vectors + operands + TEMPORARIES[self.unit.registers] <= self.unit.registers
         operands = (vectors * self.bunch if rows > 1 else 1) * self.w_fields
         if self.x_varies[-1] and self.w_varies[-1]:
             # Depthwise: no operand is a broadcast, and LLVM keeps each vector of x for the next tap.

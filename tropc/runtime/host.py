@@ -45,3 +45,8 @@ def runs(architecture: str, instruction_set: str) -> bool:
     if sys.platform != "linux" or platform.machine() != architecture:
         return False
     return suffice(_cpu_info("flags").split(), instruction_set)
+
+
+def runs_bundle(system: str, architecture: str, instruction_set: str) -> bool:
+    """WebAssembly runs on any machine, in wasmtime."""
+    return system == "web" or (system == "linux" and runs(architecture, instruction_set))

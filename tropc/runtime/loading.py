@@ -50,7 +50,11 @@ def load(
             raise TropcError(f"gpu= takes a GPU's number, from 0, not {gpu!r}")
         device = "local"
     library = read_intact_file(bundle, manifest, manifest.library)
-    runs_here = manifest.system == "linux" and host.runs(manifest.architecture, manifest.instruction_sets[-1])
+    if manifest.system == "web":
+        from tropc.runtime.wasm import WasmDevice
+
+        return Network(manifest, WasmDevice(manifest, library), device or "local", threads)
+    runs_here = host.runs_bundle(manifest.system, manifest.architecture, manifest.instruction_sets[-1])
     if device == "local" and not runs_here:
         needed = "a GPU" if is_cuda else manifest.instruction_sets[-1]
         raise TropcError(

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tropc.backends.platforms import apple, linux, windows
+from tropc.backends.platforms import apple, linux, web, windows
 from tropc.backends.platforms.linking import Linking
 from tropc.backends.targets import Target
 
@@ -23,4 +23,5 @@ PLATFORMS: dict[str, Platform] = {
     "ios": apple,
     "macos": apple,
     "windows": windows,
+    "web": web,
 }
