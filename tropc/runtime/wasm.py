@@ -28,7 +28,7 @@ class Instance:
             end = starts[-1] + size
         memory.grow(self.store, -(-end // _PAGE_BYTES) - memory.size(self.store))
         self.arena, *self.addresses = starts
-        content = np.frombuffer(memory.get_buffer_ptr(self.store), np.uint8)
+        content = np.ctypeslib.as_array(memory.get_buffer_ptr(self.store))
         self.slots = [
             content[start : start + size] for start, size in zip(self.addresses, sizes, strict=True)
         ]
