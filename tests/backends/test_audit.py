@@ -45,7 +45,7 @@ def mnemonics(library):
     found = re.findall(r"^\s*[0-9a-f]+:\s+(\S+)", listing, re.MULTILINE)
     assert len(found) > 100
     assert "<unknown>" not in found
-    return found
+    return [mnemonic for mnemonic in found if mnemonic != "lock"]  # a prefix, which LLVM lists by itself
 
 
 def plant(bundle, function, code):

@@ -1,5 +1,6 @@
 """C programs built against a bundle's header and static library."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -73,9 +74,8 @@ def test_the_library_stands_alone_and_exports_only_its_interface(bundles, target
         elf = ELFFile(file)
         exported = {symbol.name for symbol in elf.get_section_by_name(".dynsym").iter_symbols()} - {""}
         tags = {tag.entry.d_tag for tag in elf.get_section_by_name(".dynamic").iter_tags()}
-    assert exported == {
-        f"net_{name}" for name in ("run", "run_batch", "arena_bytes", "init", "invoke", "destroy")
-    }
+    declared = re.findall(r"^\S.*\b(net_\w+)\(.*;$", (bundles[target] / "net.h").read_text(), re.MULTILINE)
+    assert exported == set(declared)
     assert not tags & {"DT_NEEDED", "DT_RELA", "DT_JMPREL"}
     symbols = subprocess.check_output(
         [require("llvm-nm-19"), "-g", "-j", bundles[target] / "libnet.a"], text=True

@@ -74,7 +74,7 @@ def test_the_example_builds_with_cmake(chain, tmp_path):
     if not host.has_gpu():
         result = subprocess.run([build / "example"], capture_output=True, text=True)
         assert result.returncode == 1
-        assert re.match(f"net_run returned status [{Status.NO_DRIVER}{Status.NO_DEVICE}]\n", result.stderr)
+        assert re.match(f"net_run returned status [{Status.NO_DRIVER}{Status.NO_DEVICE}]: ", result.stderr)
 
 
 @pytest.mark.parametrize(("compiler", "suffix"), [("cc", "c"), ("c++", "cpp")])

@@ -10,6 +10,11 @@ from tropc.backends.instructions import ARCHITECTURES
 from tropc.backends.instructions.architecture import Architecture
 from tropc.errors import TropcError
 
+# This function may make one call through a pointer: into the parallel-for that the caller lends, which runs
+# the library's own tasks.
+CALLS_PARALLEL_FOR = "tropc_call_parallel_for"
+_CALLS = {"call", "blr", "blx"}
+
 
 @dataclass
 class FunctionAudit:
@@ -65,9 +70,12 @@ class Audit:
 def _examine(
     audit: FunctionAudit, stretch: Stretch, architecture: Architecture, entries: dict[int, str]
 ) -> None:
+    may_call_out = stretch.function == CALLS_PARALLEL_FOR
     for mnemonic, operands in architecture.decode(stretch.code, stretch.address):
         audit.instructions += 1
-        if not architecture.harmless.fullmatch(mnemonic):
+        if may_call_out and mnemonic in _CALLS and not operands.lstrip("#")[0].isdigit():
+            may_call_out = False
+        elif not architecture.harmless.fullmatch(mnemonic):
             (audit.multiplies if architecture.multiplying.search(mnemonic) else audit.unknown)[mnemonic] += 1
         elif architecture.branch.fullmatch(mnemonic):
             last = operands.split()[-1].lstrip("#")

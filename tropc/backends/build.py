@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tropc.backends.audit import Audit, audit_library
+from tropc.backends.calls import Calls
 from tropc.backends.glue import ENTRY_POINTS, c_sources
 from tropc.backends.platforms import PLATFORMS
 from tropc.backends.platforms.linking import Linking, Slice
@@ -14,6 +15,7 @@ from tropc.ir.graph import Graph
 from tropc.ir.program import Layer, Program, kernels_of
 from tropc.passes.lower import lower
 from tropc.passes.pack_constants import Constants, pack_constants
+from tropc.passes.partition import Sharing, partition
 from tropc.passes.plan_memory import Arena, plan_memory
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
@@ -47,6 +49,8 @@ class _Lowered:
     arena: Arena
     symbols: Symbols
     layers: list[list[Layer]]
+    calls: Calls
+    sharing: Sharing
 
     def kernels(self, layer: int) -> list[str]:
         return [
@@ -68,10 +72,15 @@ class _Lowered:
 def _lower(graph: Graph, name: str, target: Target) -> _Lowered:
     encoded = in_words(graph, target.unit)
     program, constants = pack_constants(lower(encoded, target.unit))
+    program, sharing = partition(program, target.unit) if target.threads else (program, Sharing())
     layers: list[list[Layer]] = [[] for _ in graph.layers()]
-    for number, lowered in zip(graph.layer_numbers(encoded.operations), program.layers, strict=True):
+    numbers = graph.layer_numbers(encoded.operations)
+    for number, lowered in zip(numbers, program.layers, strict=True):
         layers[number].append(lowered)
-    return _Lowered(target, encoded, program, constants, plan_memory(program), Symbols(name, program), layers)
+    arena = plan_memory(program, with_copies=target.misaligned_tensors == "copied")
+    symbols = Symbols(name, program)
+    calls = Calls(target, program, [*numbers, len(layers)], symbols, constants, arena)
+    return _Lowered(target, encoded, program, constants, arena, symbols, layers, calls, sharing)
 
 
 def _write_slice(
@@ -84,7 +93,7 @@ def _write_slice(
     objects = {f"{each.name}.o": each for each in target.instruction_sets}
     for file, instruction_set in objects.items():
         write_object(symbols.functions(instruction_set), target.triple, instruction_set, folder / file)
-    sources = c_sources(name, target, inputs, outputs, lowered.program, symbols, constants, lowered.arena)
+    sources = c_sources(name, target, inputs, outputs, lowered.calls, lowered.arena, lowered.sharing)
     for file, text in sources.items():
         (folder / file).write_text(text)
     write_blob(folder, "weights", constants.block)

@@ -12,6 +12,7 @@ from tropc.backends import llvm_text, tir
 from tropc.backends.map_schedule import assignment_loops
 from tropc.backends.pointer_walk import walk_pointers
 from tropc.backends.reduce_schedule import reduction_loops
+from tropc.backends.shared_loops import stretch, whole
 from tropc.backends.targets import InstructionSet
 from tropc.backends.tile_schedule import contraction_loops
 from tropc.ir.machine import VectorUnit
@@ -43,8 +44,12 @@ def _function(symbol: str, kernel: Kernel, unit: VectorUnit) -> Any:
         assert isinstance(part, Assignment)
         return assignment_loops(part, pointers, unit, report)
 
-    body = walk_pointers(tirx.stmt_seq(*map(loops, kernel.parts)))
-    parameters = [*pointers.values(), *([] if report is None else [report])]
+    bounds = [tirx.Var(name, "int32") for name in ("first", "stop") if kernel.tasks > 1]
+    parts = (
+        stretch(part, kernel.tasks, *bounds) if bounds else whole(part) for part in map(loops, kernel.parts)
+    )
+    body = walk_pointers(tirx.stmt_seq(*parts))
+    parameters = [*pointers.values(), *([] if report is None else [report]), *bounds]
     return tirx.PrimFunc(parameters, body, ret_type=TupleType([])).with_attr("global_symbol", symbol)
 
 

@@ -1,23 +1,25 @@
 """Write the C around the kernels: the header, the entry points, the example and its build file."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jinja2
+import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
-from tropc.backends.symbols import Symbols
-from tropc.backends.targets import InstructionSet, Target
+from tropc.backends.calls import Calls
+from tropc.backends.targets import Target
 from tropc.ir.expression import DTYPES
-from tropc.ir.program import Guard, Kernel, Program
-from tropc.ir.view import Buffer
-from tropc.passes.pack_constants import Constants
+from tropc.ir.program import LOOP_BITS
+from tropc.passes.partition import Sharing
 from tropc.passes.plan_memory import ALIGNMENT, Arena
 from tropc.runtime.manifest import Tensor
-from tropc.runtime.status import GPU_STATUSES
+from tropc.runtime.status import GPU_STATUSES, MESSAGES
 from tropc.version import __version__
 
 ENTRY_POINTS = "entry-points.c"
+MOST_THREADS = 64
 _C_TYPES = {dtype: f"{dtype}_t" for dtype in DTYPES} | {"float32": "float", "bool": "uint8_t"}
 
 
@@ -38,6 +40,7 @@ def c_string(text: str) -> str:
 @dataclass(frozen=True)
 class _Port:
     id: str
+    place: int  # among the inputs and then the outputs
     tensor: Tensor
 
     @property
@@ -48,38 +51,18 @@ class _Port:
     def elements(self) -> int:
         return math.prod(self.tensor.shape)
 
+    @property
+    def bytes(self) -> int:
+        return self.tensor.bytes_at(1)
 
-def _ports(side: str, tensors: Sequence[Tensor]) -> list[_Port]:
-    return [_Port(f"{side}{index}", tensor) for index, tensor in enumerate(tensors)]
+    @property
+    def stride(self) -> int:
+        """From one sample to the next."""
+        return self.bytes * self.tensor.batched
 
 
-def _prototype(symbol: str, kernel: Kernel) -> str:
-    parameters = ["const void *"] * len(kernel.buffers) + ["int *"] * bool(kernel.reports_to)
-    return f"void {symbol}({', '.join(parameters)})"
-
-
-def _statements(
-    program: Program, addresses: dict[Buffer, str], symbols: Symbols, instruction_set: InstructionSet
-) -> Iterator[str]:
-    def call(kernel: Kernel) -> str:
-        arguments = [f"{addresses[buffer]} + {origin}" for buffer, origin in kernel.buffers.items()] + [
-            f"&{kernel.reports_to}"
-        ] * bool(kernel.reports_to)
-        return f"{symbols.of(kernel, instruction_set)}({', '.join(arguments)});"
-
-    for layer in program.all_layers:
-        yield "x = w = 0;"
-        for step in layer.steps:
-            if isinstance(step, Guard):
-                yield f"if (tropc_sum_may_be_nan(x | {int(step.x)}, w | {int(step.w)})) {call(step.careful)}"
-                yield f"else {call(step.fast)}"
-            else:
-                yield call(step)
-                if step.refuses_nan:
-                    yield f"if ({step.reports_to} & TROPC_NAN) return TROPC_NAN_INPUT;"
-                if step.reports_status:
-                    status = f"*{addresses[next(iter(step.buffers))]}"
-                    yield f"if ({status}) return (tropc_status){status};"
+def _ports(side: str, tensors: Sequence[Tensor], first: int) -> list[_Port]:
+    return [_Port(f"{side}{index}", first + index, tensor) for index, tensor in enumerate(tensors)]
 
 
 def render_sources(
@@ -91,7 +74,7 @@ def render_sources(
     **values: object,
 ) -> dict[str, str]:
     """The text of the files that every bundle has, and of `entry_points`, which maps files to templates."""
-    input_ports, output_ports = _ports("input", inputs), _ports("output", outputs)
+    input_ports, output_ports = _ports("input", inputs, 0), _ports("output", outputs, len(inputs))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tropc.runtime", "c"),
         undefined=jinja2.StrictUndefined,
@@ -114,6 +97,9 @@ def render_sources(
         arguments=", ".join(port.id for port in input_ports + output_ports),
         alignment=ALIGNMENT,
         gpu_statuses=GPU_STATUSES,
+        messages=MESSAGES,
+        dtype_numbers={dtype: np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in _C_TYPES},
+        most_threads=MOST_THREADS,
     )
     templates = {f"{name}.h": "model.h", "example.c": "example.c", "CMakeLists.txt": "CMakeLists.txt"}
     return {
@@ -127,32 +113,22 @@ def c_sources(
     target: Target,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    program: Program,
-    symbols: Symbols,
-    constants: Constants,
+    calls: Calls,
     arena: Arena,
+    sharing: Sharing,
 ) -> dict[str, str]:
     """The text of each file, by its name."""
-    ids = [port.id for port in _ports("input", inputs) + _ports("output", outputs)]
-    addresses = (
-        dict(zip(program.inputs + program.outputs, ids, strict=True))
-        | {
-            buffer: f"({_C_TYPES[buffer.dtype.name]} *)(arena + {offset})"
-            for buffer, offset in arena.offsets.items()
-        }
-        | {
-            buffer: f"(const {_C_TYPES[buffer.dtype.name]} *)(weights + {offset})"
-            for buffer, offset in constants.offsets.items()
-        }
-    )
-    builds = [
-        {
-            "name": instruction_set.name,
-            "prototypes": [_prototype(*function) for function in symbols.functions(instruction_set).items()],
-            "statements": list(_statements(program, addresses, symbols, instruction_set)),
-        }
-        for instruction_set in target.instruction_sets
-    ]
+    # Samples would race on an output that is not batched, since each of them writes all of it.
+    samples_are_apart = any(each.batched for each in inputs) and all(each.batched for each in outputs)
+    constants = {
+        "SAMPLE_BYTES": arena.size - ALIGNMENT,
+        "SCRATCH_BYTES": arena.scratch_bytes,
+        "SAMPLES_ARE_APART": samples_are_apart,
+        "SAMPLES_PER_THREAD_BITS": sharing.samples_per_thread.bit_length() - 1,
+        "SHARES_SAMPLE": bool(calls.shared_calls or calls.slices),
+        "SHARES_MOST_OF_SAMPLE": sharing.shares_most_of_sample,
+        "LOOP_BITS": LOOP_BITS,
+    }
     return render_sources(
         name,
         target,
@@ -161,6 +137,6 @@ def c_sources(
         {ENTRY_POINTS: "model.c"},
         gpu=False,
         arena_bytes=arena.size,
-        has_weights=bool(constants.block),
-        builds=builds,
+        code=calls,
+        sharing=constants,
     )

@@ -13,6 +13,7 @@ from tvm import tirx
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.loads import cover, load_row, load_transposed
+from tropc.backends.shared_loops import unit_of_work
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
@@ -135,12 +136,11 @@ def assignment_loops(
 
     def one_plane(indices: list[Expr]) -> Stmt:
         def one_band(row: list[Expr]) -> Stmt:
-            return cover(
-                extent,
-                width,
-                together,
-                lambda starts: tirx.stmt_seq(*(one_block([*indices, *row, s]) for s in starts)),
-            )
+            def some_blocks(starts: list[Expr]) -> Stmt:
+                blocks = (one_block([*indices, *row, start]) for start in starts)
+                return unit_of_work(tirx.stmt_seq(*blocks), len(starts))
+
+            return cover(extent, width, together, some_blocks)
 
         return cover(row_extent, rows, 1, one_band)
 

@@ -14,6 +14,7 @@ import numpy as np
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.loads import cover, load_phase, load_row
+from tropc.backends.shared_loops import unit_of_work
 from tropc.backends.tir import Block, Expr, Stmt
 from tropc.ir.expression import Operand, call, result_type
 from tropc.ir.machine import VectorUnit
@@ -140,7 +141,7 @@ def _along_kept_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[i
             places, emitter.accumulate(block, reduced, terms, len(places), width), strict=True
         ):
             emitter.finish(block, place, total)
-        return block.finish()
+        return unit_of_work(block.finish(), len(places))
 
     def some_rows(results: list[list[Expr]]) -> Stmt:
         together = 1 if math.prod(reduced) <= _UNROLLED_TERMS else math.ceil(CHAINS / len(results))
@@ -179,7 +180,7 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
             pending = [tir.shuffle([total], half) for half in halves for total in totals]
         for result, total in zip(results, totals, strict=True):
             emitter.finish(block, result, total)
-        return block.finish()
+        return unit_of_work(block.finish(), count)
 
     return _results(emitter, kept, some_results)
 

@@ -16,7 +16,7 @@ def _on_parameters(kernel: Kernel) -> Kernel:
         return replace(view, buffer=parameters[view.buffer], offset=view.offset - origins[view.buffer])
 
     parts = tuple(part.with_views(list(map(relative, part.views))) for part in kernel.parts)
-    return Kernel(parts, kernel.reports_to and "any")
+    return Kernel(parts, kernel.reports_to and "any", tasks=kernel.tasks)
 
 
 class Symbols:
@@ -34,8 +34,11 @@ class Symbols:
     def _symbol(self, number: int, instruction_set: InstructionSet) -> str:
         return f"{self._prefix}_kernel{number}_{instruction_set.name}"
 
+    def number(self, kernel: Kernel) -> int:
+        return self._numbers[id(kernel)]
+
     def of(self, kernel: Kernel, instruction_set: InstructionSet) -> str:
-        return self._symbol(self._numbers[id(kernel)], instruction_set)
+        return self._symbol(self.number(kernel), instruction_set)
 
     def functions(self, instruction_set: InstructionSet) -> dict[str, Kernel]:
         return {self._symbol(number, instruction_set): kernel for number, kernel in self._functions.items()}

@@ -1,6 +1,7 @@
 """The targets, as data. Adding one adds a row."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from tropc.ir.machine import Gpu, VectorUnit
 
@@ -29,6 +30,9 @@ class Target:
     system: str = "linux"
     # Further architectures that the same bundle serves. Each is lowered and linked by itself.
     companions: tuple["Target", ...] = ()
+    threads: bool = True  # without them, a bundle holds no code for sharing work
+    # What becomes of a tensor that is not aligned for its element type.
+    misaligned_tensors: Literal["direct", "copied", "refused"] = "direct"
 
     @property
     def slices(self) -> tuple["Target", ...]:

@@ -15,6 +15,7 @@ from tvm import s_tir, tirx
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
+from tropc.backends.shared_loops import unit_of_work
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.backends.word_tile import word_tile
 from tropc.ir.machine import VectorUnit
@@ -163,7 +164,7 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
                 value = compute(block, region.epilogue, list(zip(values, types, strict=True)), lanes, unit)
                 stored = value if count == lanes else tir.shuffle([value], range(count))
                 block.add(tir.store(target[1], tir.position(here, target[0].strides), stored))
-        return block.finish()
+        return unit_of_work(block.finish(), rows * vectors)
 
     outside.add(tir.loops(region.shape[: axis - 1], one_tile))
     return outside.finish()

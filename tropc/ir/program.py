@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntFlag
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from tropc.ir.operations import FLOAT16, FLOAT32, Arithmetic, Reducer, Shape
 from tropc.ir.view import Buffer, View, coalesce
 
 Rewrite = Callable[[View], View]
+# A kernel that threads share is told which stretch of its work to do, out of 2 ** LOOP_BITS.
+LOOP_BITS = 20
 
 
 class Special(IntFlag):
@@ -212,6 +216,8 @@ class Kernel:
     reports_to: str | None = None
     reports_status: bool = False  # if so, it writes one int32, and anything but 0 ends the run as its status
     refuses_nan: bool = False  # if so, a NaN among the values that it reports ends the run with an error
+    slice_number: int | None = None  # in a layer whose slices are independent of each other
+    tasks: int = 1  # how finely threads may share its loops, as a power of two
 
     @property
     def buffers(self) -> dict[Buffer, int]:
@@ -243,6 +249,17 @@ class Guard:
 Step = Kernel | Guard
 
 
+def usual_kernel(step: Step) -> Kernel:
+    return step.fast if isinstance(step, Guard) else step
+
+
+def with_fields(step: Step, **fields: Any) -> Step:
+    """Change each of the step's kernels alike."""
+    if isinstance(step, Guard):
+        return replace(step, fast=replace(step.fast, **fields), careful=replace(step.careful, **fields))
+    return replace(step, **fields)
+
+
 def kernels_of(steps: Sequence[Step]) -> Iterator[Kernel]:
     for step in steps:
         yield from (step.fast, step.careful) if isinstance(step, Guard) else (step,)
@@ -254,6 +271,16 @@ class Layer:
 
     steps: tuple[Step, ...]
     schedule: str | None = None
+    side_by_side: bool = False  # whether threads may each run slices of their own
+
+    @property
+    def before_slices(self) -> list[Step]:
+        return [step for step in self.steps if usual_kernel(step).slice_number is None]
+
+    @property
+    def slices(self) -> list[list[Step]]:
+        groups = groupby(self.steps, lambda step: usual_kernel(step).slice_number)
+        return [list(steps) for number, steps in groups if number is not None]
 
 
 @dataclass(frozen=True)

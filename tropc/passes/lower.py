@@ -26,7 +26,7 @@ from tropc.ir.operations import (
     Restride,
     Transpose,
 )
-from tropc.ir.program import Assignment, Kernel, Layer, Program, Reduction, kernels_of
+from tropc.ir.program import Assignment, Kernel, Layer, Program, Reduction, kernels_of, with_fields
 from tropc.ir.view import MAX_BUFFER_ELEMENTS, Storage, View, coalesce
 from tropc.passes.gpu.contractions import fold_contraction
 from tropc.passes.gpu.operands import GpuEmitter
@@ -192,9 +192,12 @@ def _lower_operation(op: Operation, placement: Placement, machine: VectorUnit | 
     if isinstance(op, Contraction) and isinstance(machine, VectorUnit):
         machine = machine.on(op.x.dtype)
         layouts, placement[op.output] = sliced_layouts(op, placement, machine)
-        layer = Layer(
-            tuple(step for layout in layouts for step in guarded_steps(layout, machine)), layouts[0].schedule
+        steps = tuple(
+            with_fields(step, slice_number=number)
+            for number, layout in enumerate(layouts)
+            for step in guarded_steps(layout, machine)
         )
+        layer = Layer(steps, layouts[0].schedule)
     else:
         emitter = GpuEmitter() if isinstance(machine, Gpu) else Stager(machine)
         placement[op.output] = _lower_without_layout(op, placement, emitter)

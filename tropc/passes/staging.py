@@ -68,7 +68,7 @@ def move_width(view: View, unit: VectorUnit) -> int:
     return floor_power_of_two(min(unit.lanes, view.shape[-1])) if view.strides[-1] == 1 else 1
 
 
-def _assignment_cycles(assignment: Assignment, unit: VectorUnit) -> float:
+def assignment_cycles(assignment: Assignment, unit: VectorUnit) -> float:
     views = assignment.simplified().views
     first, run = views[0], views[0].shape[-1]
     width = move_width(first, unit)
@@ -79,7 +79,7 @@ def _assignment_cycles(assignment: Assignment, unit: VectorUnit) -> float:
 
 
 def _cycles(parts: Sequence[Part], unit: VectorUnit) -> float:
-    return sum(_assignment_cycles(part, unit) for part in parts if isinstance(part, Assignment))
+    return sum(assignment_cycles(part, unit) for part in parts if isinstance(part, Assignment))
 
 
 class Emitter:

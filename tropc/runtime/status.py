@@ -24,3 +24,12 @@ GPU_STATUSES = {
     Status.OUT_OF_MEMORY: "the GPU is out of memory",
     Status.DRIVER_ERROR: "a call to the GPU's driver failed",
 }
+MESSAGES = {
+    Status.OK: "success",
+    Status.INVALID_ARGUMENT: "a pointer, batch, index or context is not one that the function takes",
+    Status.UNSUPPORTED_CPU: "this CPU lacks instructions that the bundle was compiled for",
+    Status.ARENA_TOO_SMALL: "the arena is too small for this batch and this many threads",
+    Status.INDEX_OUT_OF_RANGE: "the inputs give a Gather node an index that is out of range",
+    **GPU_STATUSES,
+    Status.NAN_INPUT: "an input holds NaN, which an integer model cannot take",
+}

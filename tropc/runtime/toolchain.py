@@ -14,6 +14,8 @@ _C_FLAGS = [
     *("-fno-sanitize=all", "-fno-asynchronous-unwind-tables", "-fno-jump-tables"),
 ]
 _FREESTANDING = ("-ffreestanding", "-fno-vectorize", "-fno-slp-vectorize")
+# So that a linker can drop the entry points that go unused. LIEF cannot read such a COFF file's names.
+_SECTIONS = ("-ffunction-sections", "-fdata-sections")
 _LINKER_MACHINES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux"}
 
 
@@ -33,7 +35,13 @@ def zig(*arguments: str, folder: Path) -> None:
 
 
 def compile_c(folder: Path, source: str, output: str, triple: str, *, freestanding: bool = True) -> None:
-    flags = [*_C_FLAGS, *_FREESTANDING * freestanding, "-I", str(C_SOURCES)]
+    flags = [
+        *_C_FLAGS,
+        *_FREESTANDING * freestanding,
+        *_SECTIONS * ("windows" not in triple),
+        "-I",
+        str(C_SOURCES),
+    ]
     zig("cc", "-target", triple, *flags, "-c", source, "-o", output, folder=folder)
 
 

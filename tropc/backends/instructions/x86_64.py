@@ -5,8 +5,8 @@ import capstone
 from tropc.backends.instructions.architecture import Architecture, any_of, capstone_decoder
 
 _CONDITION = "(n?[abglcz]e?|n?[eops])"
-_HARMLESS = f"""
-    prefetcht[012]
+_HARMLESS = rf"""
+    prefetcht[012] lock\sxadd
     add adc sub sbb inc dec neg not and andn or xor cmp test lea bt bzhi xchg shl shr sar rol ror shlx shrx
     sarx rorx push pop call ret jmp nop int3 cpuid xgetbv vzeroupper cdqe j{_CONDITION}
     set{_CONDITION} cmov{_CONDITION} mov movabs movzx movsx movsxd

@@ -7,8 +7,8 @@ enum { TROPC_SAVES_YMM = 0x06, TROPC_SAVES_ZMM = 0xe6 }; /* bits of XCR0 */
 static inline int tropc_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
 __attribute__((noinline)) static int tropc_detect_level(void) {
-  unsigned a, b, c, d, saved;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !tropc_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_MOVBE))
+  unsigned a, b, c, d, saved, v2 = bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !tropc_all(c, v2 | bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_MOVBE))
     return TROPC_LEVEL_SSE2;
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!tropc_all(saved, TROPC_SAVES_YMM)) return TROPC_LEVEL_SSE2;
@@ -27,5 +27,6 @@ static inline int tropc_level(void) {
   return level;
 }
 
+static inline int tropc_has_sse2(void) { return 1; }
 static inline int tropc_has_avx2(void) { return tropc_level() >= TROPC_LEVEL_AVX2; }
 static inline int tropc_has_avx512(void) { return tropc_level() >= TROPC_LEVEL_AVX512; }

@@ -7,12 +7,17 @@ static inline int tropc_sum_may_be_nan(int x, int w) {
   return ((x | w) & TROPC_NAN) || (x && w && (x | w) == TROPC_BOTH_INFINITIES);
 }
 
-/* The empty statement hides the pointer from the optimiser, which could turn the steps into a multiply. */
-#define TROPC_ADVANCE(pointer, count) \
-  do {                                \
-    pointer += count;                 \
-    __asm__("" : "+r"(pointer));      \
-  } while (0)
+/* Hides a variable from the optimiser, which could turn the loop around it into a multiply or a library call. */
+#define TROPC_HIDE(variable) __asm__("" : "+r"(variable))
 
-static inline int tropc_has_sse2(void) { return 1; }
-static inline int tropc_has_neon(void) { return 1; }
+/* An empty tensor may be null, and C leaves even null + 0 undefined. */
+#define TROPC_OFFSET(pointer, bytes) ((char *)((uintptr_t)(pointer) + (bytes)))
+
+/* What the kernels of one sample work on. */
+typedef struct tropc_call {
+  char **tensors; /* the inputs, then the outputs */
+  char *arena;
+  char *scratch;                 /* for the buffers that live within one slice of a layer */
+  const struct tropc_team *team; /* null on one thread */
+  int set;                       /* which build of the kernels */
+} tropc_call;
