@@ -21,6 +21,7 @@ from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.cspnn import cspnn_section
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
+from tools.benchmark.sweep.tables import morphology_section, print_shares, relu_section, sweep_section
 from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
 from tools.benchmark.workloads import MEMORY_BOUND, MM_VARIANTS, STANDARD, Workload, irregular
 from tools.markdown import print_table
@@ -105,8 +106,7 @@ def irregular_section(options: argparse.Namespace) -> None:
     results = sorted((measure(workload, {}) for workload in irregular(seed, 60)), key=Result.share)
     title = f"60 irregular layers, seed {seed}: median {statistics.median(map(Result.share, results)):.0%}"
     print_table(title, ["Slowest", "Share"], ([r.workload.name, f"{r.share():.0%}"] for r in results[:5]))
-    rows = ([workload.name, f"{measure(workload, {}).share():.0%}"] for workload in MEMORY_BOUND)
-    print_table("Layers with few pairs per byte", ["", "Share"], rows)
+    print_shares("Layers with few pairs per byte", MEMORY_BOUND)
 
 
 def arm_section(_: argparse.Namespace) -> None:
@@ -190,6 +190,9 @@ SECTIONS = {
     "peers": peers_section,
     "builds": builds_section,
     "irregular": irregular_section,
+    "sweep": sweep_section,
+    "morphology": morphology_section,
+    "relu": relu_section,
     "cspnn": cspnn_section,
     "integers": lambda options: integers.print_tables(options.seed, ROUNDS),
     "arm": arm_section,

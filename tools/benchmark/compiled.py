@@ -18,9 +18,9 @@ from tropc.runtime import load
 _C_LOOP = """
 #include "net.h"
 static unsigned char arena[NET_ARENA_BYTES];
-int repeat(long count, float **tensors) {{
+int repeat(long count, size_t batch, float **tensors) {{
   int status = TROPC_OK;
-  while (count--) status |= net_run(arena, {arguments});
+  while (count--) status |= net_run_batch(arena, batch, {arguments});
   return status;
 }}
 """
@@ -41,11 +41,12 @@ def python_call(workload: Workload, bundle: Path) -> Callable[[], np.ndarray]:
 
 @dataclass
 class CLoop:
-    """Calls `net_run` `count` times from C, on the same NumPy arrays."""
+    """Calls `net_run_batch` `count` times from C, on the same NumPy arrays."""
 
     inputs: Sequence[np.ndarray]
     result_shape: Sequence[int]
     bundle: Path
+    batch: int = 1
 
     def __post_init__(self) -> None:
         self.result = np.zeros(self.result_shape, np.float32)
@@ -72,5 +73,5 @@ class CLoop:
         self._repeat = ctypes.CDLL(str(folder / "loop.so")).repeat
 
     def __call__(self, count: int) -> None:
-        if status := self._repeat(ctypes.c_long(count), self._pointers):
-            raise RuntimeError(f"net_run returned status {status}")
+        if status := self._repeat(ctypes.c_long(count), ctypes.c_size_t(self.batch), self._pointers):
+            raise RuntimeError(f"net_run_batch returned status {status}")

@@ -55,10 +55,15 @@ def add_max_probe(isa: str, bits: int = 32) -> tuple[Callable[[], None], int]:
 
 def build_library(isa: str, directory: Path, bits: int = 32) -> Path:
     """Compiles the loop into a freestanding Linux library in `directory`, on any host."""
-    instruction_set = INSTRUCTION_SETS[isa]
-    library = directory / f"add_max_{isa}.so"
+    options = [f"-DISA_{isa}", f"-DCHAINS={CHAINS}", *[f"-DBITS={bits}"] * (bits < 32)]
+    return build_freestanding(SOURCE, INSTRUCTION_SETS[isa], options, directory)
+
+
+def build_freestanding(
+    source: Path, instruction_set: InstructionSet, options: list[str], directory: Path
+) -> Path:
+    library = directory / f"{source.stem}_{instruction_set.zig_cpu}.so"
     target = ["-target", f"{instruction_set.architecture}-linux-none", f"-mcpu={instruction_set.zig_cpu}"]
-    options = ["-O2", "-shared", "-fPIC", "-ffreestanding", "-nostdlib", f"-DISA_{isa}", f"-DCHAINS={CHAINS}"]
-    options += [f"-DBITS={bits}"] * (bits < 32)
-    zig("cc", *target, *options, str(SOURCE), "-o", library.name, folder=directory)
+    flags = ["-O2", "-shared", "-fPIC", "-ffreestanding", "-nostdlib", *options]
+    zig("cc", *target, *flags, str(source), "-o", library.name, folder=directory)
     return library

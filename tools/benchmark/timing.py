@@ -24,11 +24,12 @@ def _seconds_per_call(loop: Loop, count: int, clock: Clock) -> float:
     return (clock() - start) / count
 
 
-def median_seconds(
-    loops: Mapping[str, Loop], rounds: int, clock: Clock = time.perf_counter
-) -> dict[str, float]:
+def sampled_seconds(
+    loops: Mapping[str, Loop], rounds: int, clock: Clock = time.perf_counter, turn: float = _SLICE_SECONDS
+) -> dict[str, list[float]]:
+    """Seconds per call in each round. In its `turn`, a loop makes as many calls as fit, and at least one."""
     counts = {
-        name: max(1, round(_SLICE_SECONDS / min(_seconds_per_call(loop, 1, clock) for _ in range(3))))
+        name: max(1, round(turn / min(_seconds_per_call(loop, 1, clock) for _ in range(3))))
         for name, loop in loops.items()
     }
     samples: dict[str, list[float]] = {name: [] for name in loops}
@@ -36,7 +37,13 @@ def median_seconds(
         for name, loop in loops.items():
             loop(1)  # the one before it has emptied the caches
             samples[name].append(_seconds_per_call(loop, counts[name], clock))
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+    return samples
+
+
+def median_seconds(
+    loops: Mapping[str, Loop], rounds: int, clock: Clock = time.perf_counter
+) -> dict[str, float]:
+    return {name: statistics.median(each) for name, each in sampled_seconds(loops, rounds, clock).items()}
 
 
 def microseconds(seconds: float | None) -> str:

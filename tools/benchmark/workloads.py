@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 Window = Literal["min", "max"]
 Channel = Literal["sum", "min", "max"]
+Footprint = Literal["box", "cross", "disk"]
 
 KINDS: tuple[tuple[Window, Channel], ...] = (
     ("min", "sum"),
@@ -39,7 +40,10 @@ def _node(op: str, inputs: list[str], result: str, **attributes: Any) -> "NodePr
 
 @dataclass(frozen=True)
 class TropicalConv:
-    """A tropical convolution. Stride, padding and dilation are the same along every spatial axis."""
+    """A tropical convolution. Stride, padding and dilation are the same along every spatial axis.
+
+    The taps outside `footprint` are masked, and if the layer is `flat`, the other weights are 0.
+    """
 
     window: Window
     channel: Channel
@@ -49,6 +53,17 @@ class TropicalConv:
     padding: int = 0
     dilation: int = 1
     groups: int = 1
+    footprint: Footprint = "box"
+    flat: bool = False
+
+    @property
+    def live_taps(self) -> np.ndarray:
+        places = np.stack(np.meshgrid(*(np.linspace(-1, 1, taps) for taps in self.kernel), indexing="ij"))
+        if self.footprint == "box":
+            return np.ones(self.kernel, bool)
+        if self.footprint == "cross":
+            return np.isclose(places, 0).sum(0) >= len(self.kernel) - 1
+        return np.square(places).sum(0) <= 1.01
 
     @property
     def pad_value(self) -> float:
@@ -66,7 +81,7 @@ class TropicalConv:
         return (input_shape[0], self.out_channels, *sizes)
 
     def pairs_per_output(self, input_shape: Shape) -> int:
-        return math.prod(self.weight_shape(input_shape)[1:])
+        return self.weight_shape(input_shape)[1] * int(self.live_taps.sum())
 
     def tap_slices(self, input_shape: Shape) -> list[tuple[slice, ...]]:
         """For each tap, in the weights' order, the part of the padded input's spatial axes that it reads."""
@@ -168,6 +183,8 @@ class Workload:
     layers: tuple[Layer, ...]
     seed: int = 0
     infinite_share: float = 0.0
+    relu: bool = False  # after the last layer
+    symbolic_batch: bool = False  # if so, the model leaves the size of its first axis to the call
 
     @property
     def shapes(self) -> list[Shape]:
@@ -187,7 +204,7 @@ class Workload:
 
     def steps(self) -> list[Step]:
         return [
-            Step(layer, shape, self._draw(layer.weight_shape(shape), stream=index + 1))
+            Step(layer, shape, self._weight(layer, shape, stream=index + 1))
             for index, (layer, shape) in enumerate(zip(self.layers, self.shapes[:-1], strict=True))
         ]
 
@@ -210,25 +227,36 @@ class Workload:
         values[generator.random(shape) < self.infinite_share] = -np.inf
         return values
 
+    def _weight(self, layer: Layer, input_shape: Shape, stream: int) -> np.ndarray:
+        values = self._draw(layer.weight_shape(input_shape), stream)
+        if not isinstance(layer, TropicalConv):
+            return values
+        return np.where(layer.live_taps, np.zeros_like(values) if layer.flat else values, layer.pad_value)
+
+    def _declared(self, shape: Shape) -> list[int | str]:
+        return ["N", *shape[1:]] if self.symbolic_batch else list(shape)
+
     def _model(self, *, tropical: bool) -> "ModelProto":
         from onnx import TensorProto, helper, numpy_helper
 
         from tropc.frontend.operators import DOMAIN
 
         value_info = partial(helper.make_tensor_value_info, elem_type=TensorProto.FLOAT)
-        inputs = [value_info("x", shape=self.input_shape)]
+        inputs = [value_info("x", shape=self._declared(self.input_shape))]
         nodes, initializers = [], []
         source = "x"
         for number, step in enumerate(self.steps(), start=1):
             weight = f"w{number}"
-            result = "y" if number == len(self.layers) else f"h{number}"
+            result = "y" if number == len(self.layers) and not self.relu else f"h{number}"
             if step.weight_is_input:
                 inputs.append(value_info(weight, shape=step.weight.shape))
             else:
                 initializers.append(numpy_helper.from_array(step.weight, weight))
             nodes += step.layer.nodes(source, weight, result, tropical=tropical)
             source = result
-        outputs = [value_info("y", shape=self.shapes[-1])]
+        if self.relu:
+            nodes.append(_node("Relu", [source], "y"))
+        outputs = [value_info("y", shape=self._declared(self.shapes[-1]))]
         graph = helper.make_graph(nodes, self.name, inputs, outputs, initializers)
         opsets = [helper.make_opsetid("", 20)]
         if tropical:
@@ -278,6 +306,13 @@ MEMORY_BOUND = (
 )
 
 
+def under_relu(workload: Workload) -> Workload:
+    """The same shapes as a max/max layer, followed by a ReLU."""
+    (layer,) = workload.layers
+    layer = replace(layer, window="max", channel="max") if isinstance(layer, TropicalConv) else layer
+    return replace(workload, layers=(layer,), relu=True)
+
+
 def irregular(seed: int, count: int) -> tuple[Workload, ...]:
     """Random single layers of awkward shapes. Any six in a row cover every kind and every rank."""
     generator = random.Random(seed)
@@ -305,11 +340,24 @@ def _random_layer(generator: random.Random, window: Window, channel: Channel, ra
     # At most "same" padding, so that every window holds a real tap and the output stays finite.
     padding = generator.choice((0, dilation * (taps - 1) // 2))
     in_channels, out_channels = odd(5, 99), odd(11, 99)
-
-    options = (("s", stride, 1), ("d", dilation, 1), ("p", padding, 0))
-    name = " ".join(
-        [f"{window}/{channel}", f"{in_channels}>{out_channels}", "x".join(map(str, sizes)), f"k{taps}"]
-        + [f"{letter}{value}" for letter, value, default in options if value != default]
-    )
     layer = TropicalConv(window, channel, out_channels, (taps,) * rank, stride, padding, dilation)
-    return Workload(name, (1, in_channels, *sizes), (layer,), seed=generator.getrandbits(32))
+    return single_layer(layer, (1, in_channels, *sizes), generator.getrandbits(32))
+
+
+def single_layer(layer: TropicalConv, input_shape: Shape, seed: int) -> Workload:
+    """Named by its kind, channels in and out, size, kernel, stride, dilation, padding and groups."""
+    options = (
+        ("s", layer.stride, 1),
+        ("d", layer.dilation, 1),
+        ("p", layer.padding, 0),
+        ("g", layer.groups, 1),
+    )
+    words = [
+        f"{layer.window}/{layer.channel}",
+        f"{input_shape[1]}>{layer.out_channels}",
+        "x".join(map(str, input_shape[2:])),
+        f"k{layer.kernel[0]}",
+        *(f"{letter}{value}" for letter, value, default in options if value != default),
+        *[layer.footprint] * (layer.footprint != "box"),
+    ]
+    return Workload(" ".join(words), input_shape, (layer,), seed)
