@@ -72,6 +72,7 @@ def write_functions(
             "mcpu": instruction_set.llvm_cpu,
             "mattr": list(instruction_set.llvm_features),
             "opt-level": 2,
+            **({"vector-width": 128} if triple.startswith("wasm") else {}),  # or TVM warns that it guesses so
         }
     )
     module = tvm.IRModule(functions)

@@ -103,4 +103,8 @@ def select_target(name: str, cpu: str | None = None, host_name: str | None = Non
             "this machine is not x86-64 or ARM64 Linux" if name == NATIVE else f"unknown target {name!r}"
         )
         raise TropcError(f"--target: {problem}. The targets are {', '.join([NATIVE, *TARGETS, CUDA.name])}.")
+    if cpu is not None and target.system == "web":
+        raise TropcError(
+            "--cpu: a wasm bundle runs on any CPU, since the engine compiles it. Leave --cpu out."
+        )
     return target if cpu is None else _for_cpu(target, cpu)

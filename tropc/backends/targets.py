@@ -76,6 +76,15 @@ NEON = InstructionSet(
     # A CPU's name tunes the code, but must not let in instructions that ARMv8.0 lacks.
     ("+neon", "-sve", "-sve2", "-sme", "-mops", "-cssc", "-cpa", "-rcpc3", "-fullfp16", "-sha3", "-dotprod"),
 )
+SIMD128 = InstructionSet(
+    "simd128",
+    # Tuned for engines on x86, where pmin and pmax are one instruction, and min and max several.
+    VectorUnit(
+        16, 16, propagates_nan=False, broadcast_takes_slot=False, hoists_loads=True, shifts_by_lane=False
+    ),
+    "mvp",
+    ("+simd128", "+sign-ext", "+nontrapping-fptoint"),
+)
 
 # CPUs that get other schedules than the rest of their family.
 TUNED = {("znver5", AVX512): AVX512_ZEN5}
@@ -113,6 +122,18 @@ TARGETS = {
             description="64-bit x86 Windows",
             triple="x86_64-w64-windows-gnu",
             system="windows",
+        ),
+        Target(
+            *(
+                "wasm",
+                "WebAssembly with SIMD, for browsers and node",
+                "wasm32",
+                "wasm32-unknown-unknown",
+                65536,
+            ),
+            (SIMD128,),
+            system="web",
+            threads=False,
         ),
     )
 }
