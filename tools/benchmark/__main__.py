@@ -23,6 +23,7 @@ from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
 from tools.benchmark.sweep.tables import morphology_section, print_shares, relu_section, sweep_section
 from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
+from tools.benchmark.web import web_section
 from tools.benchmark.workloads import MEMORY_BOUND, MM_VARIANTS, STANDARD, Workload, irregular
 from tools.markdown import print_table
 from tropc.runtime import host
@@ -196,6 +197,7 @@ SECTIONS = {
     "cspnn": cspnn_section,
     "integers": lambda options: integers.print_tables(options.seed, ROUNDS),
     "arm": arm_section,
+    "web": web_section,
     "compile": compile_section,
     "models": models_section,
     "training": training_section,
