@@ -12,6 +12,9 @@ from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Operation, Value
 from tropc.passes.lifting.steps import Action, Step, step_of
 
+# In operations, by the shortest way from a layer's result. Without a bound, deep graphs take quadratic time.
+_FARTHEST_WEIGHTS = 48
+
 
 @dataclass(frozen=True)
 class Region:
@@ -75,18 +78,18 @@ class Structure:
     def anchors(self, root: Step) -> list[Step]:
         """Behind a min or max, the nearest addition of weights, and any mask that could stand in for it."""
         masks: list[Step] = []
-        queue, seen = deque([(root, False)]), set()
+        queue, seen = deque([(root, False, 0)]), set()
         while queue:
-            step, selected = queue.popleft()
+            step, selected, distance = queue.popleft()
             if selected and self._weighs(step):
                 return [step, *masks[:1]]
             if selected and step.action is Action.MASK:
                 masks.append(step)
             for value in step.variables:
                 state = (value, selected or step.selects)
-                if value in self.steps and state not in seen:
+                if value in self.steps and state not in seen and distance < _FARTHEST_WEIGHTS:
                     seen.add(state)
-                    queue.append((self.steps[value], state[1]))
+                    queue.append((self.steps[value], state[1], distance + 1))
         return masks[:1]
 
     def ancestry(self, value: Value) -> list[Value]:
