@@ -23,8 +23,9 @@ _Operation = IntEnum(
     start=0,
 )
 _REQUEST, _CALL, _PAIR = struct.Struct("<6Q"), struct.Struct("<9Q"), struct.Struct("<2q")
+_GREETING = struct.Struct("<7Q")
 _CLOCKS = ("__vdso_clock_gettime", "__kernel_clock_gettime")
-_NANO = 1e-9
+_NANO, _INT_BITS = 1e-9, 0xFFFFFFFF
 
 # A function's address, and then its arguments.
 Call = Sequence[int]
@@ -36,6 +37,16 @@ class Memory:
 
     address: int
     size: int
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The size of a `tropc_pool`, and the addresses of its functions."""
+
+    size: int
+    init: int
+    run: int
+    destroy: int
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,10 @@ class Runner:
         self.word = struct.Struct("<I" if machine == "EM_ARM" else "<Q")
         self.lock = threading.RLock()
         self._unused: list[tuple[int, int]] = []
-        self.page_bytes, self._kernel_library = _PAIR.unpack(connection.receive(_PAIR.size, prompt=True))
+        self._chores: list[tuple[Call, Sequence[object]]] = []
+        greeting = _GREETING.unpack(connection.receive(_GREETING.size, prompt=True))
+        self.page_bytes, self._kernel_library, self._dlsym, *pool = greeting
+        self.pool = Pool(*pool)
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
@@ -82,6 +96,9 @@ class Runner:
 
     def _ask(self, *words: int, content: bytes = b"", prompt: bool = False) -> tuple[int, bytearray]:
         with self._in_step():
+            while self._chores:
+                call, _needed_until_then = self._chores.pop()
+                self.call(*call)
             while self._unused:
                 self._post(_Operation.FREE, *self._unused.pop())
             self._post(*words, content=content)
@@ -116,8 +133,27 @@ class Runner:
             )
 
     def call(self, *call: int) -> int:
-        """Returns a word. Of a function that returns less, only the low bits count."""
+        """Returns a word. `status_of` is for a function that returns an int."""
         return self._ask(_Operation.CALL, content=_padded(_CALL, call))[0]
+
+    def status_of(self, *call: int) -> int:
+        return self.call(*call) & _INT_BITS
+
+    def call_after(self, owner: object, call: Call, *needed: object) -> None:
+        """Once `owner` is collected, with the next request. Until then, `needed` stay."""
+        weakref.finalize(owner, self._chores.append, (call, needed))
+
+    def text(self, text: str) -> Memory:
+        return self.store(text.encode() + b"\0")
+
+    def text_at(self, address: int) -> str:
+        """In a hosted runner."""
+        return _text(self.read(address, self.call(self.symbol("strlen"), address)))
+
+    def symbol(self, name: str, library: int = 0) -> int:
+        """In a hosted runner, the address of a function of the system, or of a `dlopen`'s result. Else 0."""
+        text = self.text(name)
+        return self._dlsym and self.call(self._dlsym, library, text.address)
 
     def _repeat(self, calls: Sequence[Call], seconds: float, most: int, times: int) -> int:
         table = self.store(b"".join(_padded(_CALL, call) for call in calls))
@@ -186,7 +222,7 @@ class Runner:
         """Read the sources over and over, on `cores`. At the end, the list gets the readings of each."""
         readings: list[list[Reading]] = [[] for _ in sources]
         with self._in_step():
-            names = self.store("".join(f"{source}\0" for source in sources).encode() + b"\0")
+            names = self.text("".join(f"{source}\0" for source in sources))
             thread = self._ask(_Operation.WATCH, names.address, *divmod(int(seconds / _NANO), 10**9))[0]
             if not thread:
                 raise TropcError(f"{self.name} cannot start a thread to read its meter. Free some memory.")

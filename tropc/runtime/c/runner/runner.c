@@ -17,7 +17,12 @@ static int64_t now(void) {
   return time.seconds * 1000000000ll + time.nanoseconds;
 }
 
+#include "runner/posix.h"
 #include "runner/sources.h"
+#include "tropc_pool.h"
+
+/* Only in the build for CUDA bundles, which NVIDIA's driver needs to be linked with the device's C library. */
+__attribute__((weak, visibility("default"))) void *dlsym(void *, const char *);
 
 typedef enum { ALLOCATE, FREE, WRITE, READ, EXECUTABLE, CALL, REPEAT, PIN, NOW, USE_CLOCK, FETCH, WATCH, UNWATCH } operation;
 
@@ -137,7 +142,8 @@ static size_t auxiliary_value(size_t kind) {
   SYSTEM(unlinkat, AT_FDCWD, arguments[0]); /* however this ends, nothing is left behind */
   shell = arguments[1], environment = arguments + count + 1;
   if (!start_thread(mind_connection, nullptr)) quit(1);
-  int64_t greeting[] = {auxiliary_value(AT_PAGESZ), auxiliary_value(AT_SYSINFO_EHDR)};
+  int64_t greeting[] = {auxiliary_value(AT_PAGESZ), auxiliary_value(AT_SYSINFO_EHDR), (size_t)dlsym,
+                        sizeof(tropc_pool), (size_t)tropc_pool_init, (size_t)tropc_pool_run, (size_t)tropc_pool_destroy};
   transfer(SYS_write, 1, greeting, sizeof greeting);
   for (request next;;) {
     receive(&next, sizeof next);
