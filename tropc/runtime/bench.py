@@ -1,19 +1,23 @@
 """Raw times and energy of a bundle on a real device, taken there, so that they hold no Python or link."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 
 import numpy as np
 
 from tropc.runtime import host
+from tropc.runtime.cuda import images
+from tropc.runtime.devices.gpu import gpu_text, remote_nvml_counter
 from tropc.runtime.devices.library import RemoteLibrary
 from tropc.runtime.devices.machine import choose_cores, describe, usable_cores
 from tropc.runtime.devices.model import RemoteModel
-from tropc.runtime.devices.opening import open_runner
-from tropc.runtime.devices.runner import Call
-from tropc.runtime.energy import Energy, NoMeterError
+from tropc.runtime.devices.opening import local_runner, open_runner
+from tropc.runtime.devices.runner import Call, Runner
+from tropc.runtime.energy import WORK, Energy, NoMeterError, measure_energy
 from tropc.runtime.manifest import read_manifest
+from tropc.runtime.meters import ina3221, trials
 from tropc.runtime.network import Network
 
 # Of the time that is measured. Caches fill and clocks rise in it.
@@ -23,7 +27,10 @@ _NO_FUNCTION, _CLOCK_RUNS = (0,), 1000
 
 
 class Bench:
-    """A bundle with its inputs on a device. It runs on the fastest cores, or on `core` and those."""
+    """A bundle with its inputs on a device. It runs on the fastest cores, or on `core` and those.
+
+    `threads` is how many it got. A CUDA bundle has a `gpu`, and its calls include the copies to and fro.
+    """
 
     def __init__(
         self,
@@ -37,13 +44,16 @@ class Bench:
         self.manifest, self._batch = read_manifest(bundle), batch
         self._runner, library = open_runner(device, bundle, self.manifest)
         self._usable = usable_cores(self._runner)
-        pinned = choose_cores(self._runner, self._usable, threads, core)
-        self.machine = describe(self._runner, self._usable, pinned)
         self._model = RemoteModel(self._runner, self.manifest, library, threads)
+        self.threads = self._model.threads
+        pinned = choose_cores(self._runner, self._usable, self.threads, core)
+        self.machine = describe(self._runner, self._usable, pinned)
+        is_cuda = self.manifest.target == images.TARGET
+        self.gpu = gpu_text(self._runner, "cuDeviceGetName") if is_cuda else None
         Network(self.manifest, self._model, device, 1).run(inputs)
-        self.instruction_set = next(
-            each for each in self.manifest.instruction_sets if host.suffice(self.machine.features, each)
-        )
+        sets, features = self.manifest.instruction_sets, self.machine.features
+        chosen = next((each for each in sets if host.suffice(features, each)), sets[-1])
+        self.instruction_set = self._model.gpu_image() if is_cuda else chosen
         self._runner.use_quick_clock()
 
     def _pin(self, cores: Sequence[int]) -> None:
@@ -90,4 +100,35 @@ class Bench:
 
     def measure_energy(self) -> Energy:
         """For one sample. Raises `NoMeterError`."""
-        raise NoMeterError("no meter was found")
+        runner, calls = self._runner, [self._model.whole_call()]
+
+        def work(seconds: float) -> int:
+            return runner.repeat(calls, seconds) * self._batch
+
+        spare = [core for core in self._usable if core not in self.machine.pinned] or self._usable
+        with self._pinned():
+            if self.gpu is None:
+                return trials.measure(runner, work, spare)
+            try:
+                return measure_energy(remote_nvml_counter(runner), lambda: work(WORK))
+            except NoMeterError as error:
+                return _on_board(runner, work, spare, error)
+
+
+def _on_board(runner: Runner, work: trials.Work, cores: Sequence[int], without_nvml: NoMeterError) -> Energy:
+    if not ina3221.find(runner, trials.SYSFS):
+        raise without_nvml
+    return trials.measure(runner, work, cores, [ina3221.find])
+
+
+def board_energy(burst: Callable[[], int], without_nvml: NoMeterError) -> Energy:
+    """On a Jetson, of work that this process gives its GPU. `burst` is as for `measure_energy`."""
+
+    def work(seconds: float) -> int:
+        end, inferences = time.perf_counter() + seconds, burst()
+        while time.perf_counter() < end:
+            inferences += burst()
+        return inferences
+
+    runner = local_runner()
+    return _on_board(runner, work, usable_cores(runner), without_nvml)

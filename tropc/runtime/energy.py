@@ -2,15 +2,15 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 Counter = Callable[[], float]
 
-_TRIALS, _STUDENT_95 = 5, 2.776
+TRIALS, _STUDENT_95 = 5, 2.776
 # In seconds. NVML's counter moves every 20 to 100 ms, and lags the work.
-_IDLE, _WORK, _SETTLE, _POLL, _PATIENCE = 0.4, 0.8, 0.3, 0.001, 1.0
+IDLE, WORK, SETTLE, _POLL, _PATIENCE = 0.4, 0.8, 0.3, 0.001, 1.0
 
 
 class NoMeterError(Exception):
@@ -27,6 +27,10 @@ class Energy:
     inferences: int
     meter: str = "NVML"
     covers: str = "the whole GPU, without the host"
+
+
+def mean_and_margin(trials: Sequence[float]) -> tuple[float, float]:
+    return statistics.fmean(trials), _STUDENT_95 * statistics.stdev(trials) / TRIALS**0.5
 
 
 @contextmanager
@@ -71,18 +75,17 @@ def measure_energy(counter: Counter, work: Callable[[], int]) -> Energy:
     work no time.
     """
     per_inference, idle_watts, total = [], [], 0
-    time.sleep(_SETTLE)
+    time.sleep(SETTLE)
     rested, rested_at = _next_step(counter)
-    for _ in range(_TRIALS):
-        time.sleep(_IDLE)
+    for _ in range(TRIALS):
+        time.sleep(IDLE)
         start, started_at = _next_step(counter)
         idle_watts.append((start - rested) / (started_at - rested_at))
         inferences = work()
-        while time.perf_counter() < started_at + _WORK:
+        while time.perf_counter() < started_at + WORK:
             inferences += work()
-        time.sleep(_SETTLE)
+        time.sleep(SETTLE)
         rested, rested_at = _next_step(counter)
         per_inference.append((rested - start - idle_watts[-1] * (rested_at - started_at)) / inferences)
         total += inferences
-    uncertainty = _STUDENT_95 * statistics.stdev(per_inference) / _TRIALS**0.5
-    return Energy(statistics.fmean(per_inference), uncertainty, statistics.fmean(idle_watts), total)
+    return Energy(*mean_and_margin(per_inference), statistics.fmean(idle_watts), total)
