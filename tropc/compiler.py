@@ -86,6 +86,7 @@ def _build(
         system=cpu_side.system,
         libraries=PLATFORMS[cpu_side.system].libraries(name, cpu_side),
         vector_bytes=built.vector_bytes,
+        copies_outputs=built.copies_outputs,
     )
     write_manifest(manifest, folder)
     return manifest

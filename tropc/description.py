@@ -7,7 +7,7 @@ from typing import Any
 from tropc.ir.counts import count, multiplies
 from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Contraction, Operation
-from tropc.ir.work import work_of_layers
+from tropc.ir.work import pairs_of_layers, work_of_layers
 from tropc.runtime.manifest import Tensor
 
 
@@ -54,5 +54,5 @@ def _describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
 
 def describe_layers(graph: Graph, encoded: Graph) -> list[dict[str, Any]]:
     """`encoded` is the graph with its operands as the kernels take them."""
-    works = work_of_layers(graph, encoded)
-    return [_describe_layer(ops) | {"work": work} for ops, work in zip(graph.layers(), works, strict=True)]
+    layers = zip(graph.layers(), work_of_layers(graph, encoded), pairs_of_layers(graph, encoded), strict=True)
+    return [_describe_layer(ops) | {"work": work, "pairs": dict(pairs)} for ops, work, pairs in layers]

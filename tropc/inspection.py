@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tropc.backends.selection import NATIVE, cuda_target, native_target
-from tropc.backends.targets import CUDA, TARGETS
+from tropc.backends.targets import CUDA, NEON, TARGETS
 from tropc.errors import TropcError
+from tropc.profiling.estimates import energy_model, with_estimates
+from tropc.profiling.prices import Prices
 from tropc.runtime import host
 from tropc.runtime.manifest import digest, read_file, read_manifest
 
@@ -18,6 +20,7 @@ def inspect_model(path: Path, shape: "ShapeOption" = None, *, ir: bool = False) 
     from tropc.description import describe_layers, describe_near_misses, describe_port
     from tropc.ir.counts import count
     from tropc.ir.printer import format_graph
+    from tropc.ir.work import peak_tensor_bytes
     from tropc.pipeline import load_graph
 
     graph = load_graph(path, shape)
@@ -27,11 +30,22 @@ def inspect_model(path: Path, shape: "ShapeOption" = None, *, ir: bool = False) 
         "inputs": [asdict(describe_port(port)) for port in graph.inputs],
         "outputs": [asdict(describe_port(port)) for port in graph.outputs],
         "weight_bytes": sum(layer["weight_bytes"] for layer in layers),
+        "peak_tensor_bytes": peak_tensor_bytes(graph),
         "layers": layers,
         "near_misses": describe_near_misses(graph),
         "totals": count(graph.operations),
         "multiplication_free": all(layer["multiplication_free"] for layer in layers),
     } | ({"ir": format_graph(graph)} if ir else {})
+
+
+def with_energy(report: dict[str, Any], prices: Prices) -> dict[str, Any]:
+    """`report` is a model's or a bundle's. A model has no target yet, so it gets the vectors of ARM."""
+    widths = report.get("vector_bytes", [NEON.unit.bytes])
+    if not widths:  # an earlier tropc compiled it
+        return report | {"estimated_energy": None}
+    return (
+        report | with_estimates(report["layers"], widths[0], prices) | {"energy_model": energy_model(prices)}
+    )
 
 
 def audit_bundle(folder: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from tropc.passes.cspnn import choose_cspnn_forms
 from tropc.passes.distribute_reductions import distribute_reductions
 from tropc.passes.fold_affine import fold_affine
 from tropc.passes.fuse import fuse
+from tropc.passes.gather_layers import gather_layers
 from tropc.passes.lifting import lift
 from tropc.passes.sink_broadcasts import sink_broadcasts
 from tropc.precision.choice import approximate
@@ -51,7 +52,7 @@ def load_unfused(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
 
 
 def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
-    return fuse(fold_affine(load_unfused(path, shape)))
+    return gather_layers(fuse(fold_affine(load_unfused(path, shape))))
 
 
 def load_approximated(
@@ -63,4 +64,4 @@ def load_approximated(
     graph = fold_affine(load_unfused(path, shape), keep_powers=numerics.mul_free)
     with _naming(path):
         graph, accuracy = approximate(graph, numerics)
-    return fuse(graph), accuracy
+    return gather_layers(fuse(graph)), accuracy

@@ -39,7 +39,12 @@ def test_a_gpu_gets_every_kernel_and_layer_and_the_reason_for_no_energy(tropc, c
     assert [layer["name"] for layer in report["layers"] if layer["op"] != "copy"] == list(named)
     assert all(k["name"] in named[k["layer"]] for k in report["kernels"] if k["layer"] != "(outputs)")
     printed = tropc("profile", cuda, "--batch", 3, **environment)
-    for expected in ("batch 3 on Emulated sm_90", "net_kernel", "Whole model: median", "No energy: NVML"):
+    for expected in (
+        "batch 3 on Emulated sm_90",
+        "net_kernel",
+        "Whole model: median",
+        "No measured energy: NVML",
+    ):
         assert expected in printed
 
 

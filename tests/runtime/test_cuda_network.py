@@ -55,7 +55,7 @@ def test_without_a_gpu_the_default_is_the_emulator(chain):
 
 def test_with_a_driver_the_default_is_local_and_needs_only_numpy(chain, tmp_path):
     script = """if True:
-        import sys, numpy, tropc.runtime, tropc.runtime.profiling
+        import sys, numpy, tropc.runtime, tropc.profiling.report
         net = tropc.runtime.load(sys.argv[1])
         print(net.device, tropc.runtime.host.has_gpu(), net(numpy.ones((5, 6), "float32"))[4, :2])
         print({"tvm", "onnx", "torch", "unicorn", "elftools", "ziglang", "jinja2"} & set(sys.modules))"""

@@ -6,11 +6,11 @@ import numpy as np
 import pynvml
 import pytest
 
+import tropc
 from tests.models import normal, parse
-from tropc.runtime import energy, load, timing
+from tropc.runtime import energy, load
 from tropc.runtime.cuda.timing import time_kernels
 from tropc.runtime.energy import NoMeterError, measure_energy, nvml_counter
-from tropc.runtime.profiling import profile
 
 IDLE_WATTS = 70
 
@@ -110,7 +110,6 @@ def test_launches_go_to_their_layers_although_kernels_are_shared(build):
 
 
 def test_a_gpu_profile_holds_the_kernels_of_its_batch_and_energy_per_sample(chain, nvml, board, monkeypatch):
-    monkeypatch.setattr(timing, "_SECONDS", 0.02)
     network = load(chain, device="emulator")
     network.device, bind = "local", network.bind
 
@@ -119,12 +118,14 @@ def test_a_gpu_profile_holds_the_kernels_of_its_batch_and_energy_per_sample(chai
         return lambda: launch() or board.work(2.0)
 
     monkeypatch.setattr(network, "bind", metered)
-    monkeypatch.setattr("tropc.runtime.profiling._BURST_SECONDS", 0)
-    result = profile(network, batch=4)
-    assert [(kernel["name"], kernel["layer"]) for kernel in result.kernels] == [
+    monkeypatch.setattr("tropc.profiling.gpu._BURST_SECONDS", 0)
+    monkeypatch.setattr("tropc.profiling.report.load", lambda *_: network)
+    (result,) = tropc.profile(chain, batch=4, seconds=0.02)["bundles"]
+    kernels, time = result["kernels"], result["time"]
+    assert [(kernel["name"], kernel["layer"]) for kernel in kernels] == [
         *(("add_sm_100", "layer0"), ("add_sm_100", "layer1"), ("many_sm_100", "layer2"))
     ]
-    assert [layer["seconds"] for layer in result.layers] == [kernel["seconds"] for kernel in result.kernels]
-    assert 0 < result.time.median_seconds <= result.time.p90_seconds <= result.time.p99_seconds
-    assert result.energy.joules == pytest.approx(0.5, rel=0.01)
-    assert not result.notes
+    assert [layer["seconds"] for layer in result["layers"]] == [kernel["seconds"] for kernel in kernels]
+    assert 0 < time["median_seconds"] <= time["p90_seconds"] <= time["p99_seconds"]
+    assert result["energy"]["joules"] == pytest.approx(0.5, rel=0.01)
+    assert not [note for note in result["notes"] if "measured" in note]

@@ -36,6 +36,7 @@ class Built:
     audit: Audit
     encoded: Graph  # with its operands as the kernels take them
     vector_bytes: list[int]  # of each instruction set
+    copies_outputs: bool
 
 
 @dataclass(frozen=True)
@@ -126,5 +127,6 @@ def build_for_cpu(
         multiplying=list(dict.fromkeys(symbol for each in lowered for symbol in each.multiplying())),
         audit=audit_library(*((folder / file).read_bytes() for file in platform.libraries(name, target))),
         encoded=first.encoded,
+        copies_outputs=bool(first.program.closing.steps),
         vector_bytes=[each.unit.bytes for each in target.instruction_sets],
     )

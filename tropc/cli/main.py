@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from tropc.cli import output, profile_output
+from tropc.cli import output
 from tropc.errors import CheckFailedError, TropcError
+from tropc.formatting import printable
 from tropc.version import __version__
 
 CHECK_FAILED, REFUSED = 1, 2
@@ -28,6 +29,10 @@ Device = Annotated[
     str | None, typer.Option(help="local or emulator. By default, local if the bundle runs here.")
 ]
 Threads = Annotated[int, typer.Option(help="CPU threads that share the samples of a batch.")]
+EnergyTable = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.toml", help="Your own prices for estimated energy.", readable=False),
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -109,18 +114,21 @@ def inspect(
     ir: Annotated[
         bool, typer.Option("--ir", help="Print a model's operations after lifting and fusion.")
     ] = False,
+    energy_table: EnergyTable = None,
     json: Json = False,
 ) -> None:
-    """List the layers of a model or bundle, with shapes, op counts and memory."""
-    from tropc.inspection import inspect_model
+    """List the layers of a model or bundle, with shapes, op counts, memory and estimated energy."""
+    from tropc.inspection import inspect_model, with_energy
+    from tropc.profiling.prices import read_prices
     from tropc.runtime.manifest import read_manifest
 
     if path.is_dir() and (shape or ir):
         raise TropcError(
             "--shape and --ir apply to an ONNX file, not to a bundle. Inspect the model instead."
         )
+    prices = read_prices(energy_table)
     report = read_manifest(path).as_json() if path.is_dir() else inspect_model(path, shape, ir=ir)
-    output.show(report, output.inspected, json=json)
+    output.show(with_energy(report, prices), output.inspected, json=json)
 
 
 @app.command()
@@ -190,17 +198,38 @@ def profile(
     device: Device = None,
     batch: Annotated[int, typer.Option(help="Samples in each call.")] = 1,
     threads: Threads = 1,
+    core: Annotated[int | None, typer.Option(help="The core to pin to. By default, the fastest.")] = None,
+    seconds: Annotated[float, typer.Option(help="How long to measure each time, after a warm-up.")] = 0.5,
+    instructions: Annotated[
+        bool | None,
+        typer.Option(help="Count ARM instructions in the emulator. By default, unless that takes minutes."),
+    ] = None,
+    energy_table: EnergyTable = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page of charts.", readable=False)
+    ] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write every figure as CSV.", readable=False)
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Measure the time of bundles on this machine. On a GPU, also that of each kernel, and the energy."""
-    from tropc.runtime import load, profiling
+    """Report each layer's operations, instructions, time and energy, and compare bundles."""
+    from tropc.cli.profile_output import profiled
+    from tropc.profiling.report import profile
 
-    networks = [load(bundle, threads, device) for bundle in bundles]
-    profiles = [
-        {"bundle": str(bundle), **asdict(profiling.profile(network, batch))}
-        for bundle, network in zip(bundles, networks, strict=True)
-    ]
-    output.show({"bundles": profiles}, profile_output.profiled, json=json)
+    report = profile(
+        bundles,
+        device=device,
+        batch=batch,
+        threads=threads,
+        core=core,
+        seconds=seconds,
+        instructions=instructions,
+        energy_table=energy_table,
+        html=html,
+        csv=csv,
+    )
+    output.show(report, profiled, json=json)
 
 
 @app.command()
@@ -221,5 +250,5 @@ def main() -> None:
     try:
         app(prog_name="tropc")
     except TropcError as error:
-        print(f"tropc: {output.printable(str(error))}", file=sys.stderr)
+        print(f"tropc: {printable(str(error))}", file=sys.stderr)
         sys.exit(CHECK_FAILED if isinstance(error, CheckFailedError) else REFUSED)

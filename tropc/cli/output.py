@@ -6,9 +6,10 @@ from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
-from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
+
+from tropc.formatting import format_bytes, format_count, printable
 
 Report = dict[str, Any]
 Lines = Iterator[RenderableType]
@@ -17,11 +18,6 @@ _SUMMARY_ROWS, _SUMMARY_MISSES = 14, 3
 _PIPE_WIDTH = 200
 _COUNTED = ("add", "compare", "multiply")
 _CUDA_SCOPE = "Address arithmetic and host code may multiply"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _text(text: object, style: str = "") -> Text:
@@ -55,21 +51,10 @@ def _table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[ob
     return table
 
 
-def _count(number: int) -> str:
-    for size, suffix in ((10**9, "G"), (10**6, "M")):
-        if number >= size:
-            return f"{number / size:.2f} {suffix}"
-    return f"{number:,}"
-
-
-def _bytes(size: int) -> str:
-    return f"{size} B" if size < 1000 else decimal(size)
-
-
 def _layer_row(name: object, op: str, shape: str, layers: Sequence[Report]) -> list[object]:
-    counts = [_count(sum(layer["counts"][kind] for layer in layers)) for kind in _COUNTED]
+    counts = [format_count(sum(layer["counts"][kind] for layer in layers)) for kind in _COUNTED]
     free = all(layer["multiplication_free"] for layer in layers)
-    weights = _bytes(sum(layer["weight_bytes"] for layer in layers))
+    weights = format_bytes(sum(layer["weight_bytes"] for layer in layers))
     return [name, op, shape, *counts, weights, _text("yes", "green") if free else _text("no", "yellow")]
 
 
@@ -147,7 +132,10 @@ def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
 
 
 def inspected(report: Report) -> Lines:
+    from tropc.cli.profile_output import memory_and_energy
+
     yield from _overview(report, len(report["layers"]), len(report["near_misses"]))
+    yield from memory_and_energy(report)
     if "ir" in report:
         yield _text(report["ir"])
 

@@ -1,48 +1,51 @@
-"""The report of `tropc profile` on the terminal."""
+"""The report of `tropc profile` on the terminal, and the part of it that `tropc inspect` shares."""
+
+from collections.abc import Iterable
 
 from tropc.cli.output import Lines, Report, _table, _text
+from tropc.profiling import tables
 
 
-def _scaled(value: float, unit: str, like: float | None = None) -> str:
-    """With the prefix that suits `like`, by default the value itself."""
-    size = abs(value if like is None else like)
-    scale, prefix = next(((s, p) for s, p in ((1, ""), (1e-3, "m"), (1e-6, "u")) if size >= s), (1e-9, "n"))
-    return f"{value / scale:.4g} {prefix}{unit}"
+def _titled(shown: Iterable[tables.Table]) -> Lines:
+    for table in shown:
+        yield from ("", _text(table.title, "bold"), _table(table.labels, table.figures, table.rows))
 
 
-def _timing(label: str, timing: Report) -> str:
-    median, p90, p99 = (_scaled(timing[f"{each}_seconds"], "s") for each in ("median", "p90", "p99"))
-    return f"{label}: median {median}, 90% within {p90}, 99% within {p99} ({timing['runs']:,} runs)"
-
-
-def _shares(rows: list[Report], title: str, detail: str) -> Lines:
-    total = sum(row["seconds"] for row in rows) or 1
-    cells = ([r["name"], r[detail], _scaled(r["seconds"], "s"), f"{r['seconds'] / total:.1%}"] for r in rows)
-    yield _table([title, detail], ["time", "share"], cells)
+def _assumptions(model: Report) -> Lines:
+    yield from ("", _text("What the estimates assume", "bold"))
+    yield from (_text(f"- {line}") for line in (tables.price_source(model), *model["assumptions"]))
+    yield from _titled(tables.prices(model))
 
 
 def _bundle(profile: Report) -> Lines:
-    where = f"{profile['gpu']} ({profile['image']})" if profile["gpu"] else f"device {profile['device']}"
-    yield _text(f"{profile['bundle']}: batch {profile['batch']} on {where}", "bold")
-    if profile["kernels"]:
-        yield from _shares(profile["kernels"], "kernel", "layer")
-        yield from _shares(profile["layers"], "layer", "op")
-    if profile["time"]:
-        yield _text(_timing("Whole model", profile["time"]))
-    if profile["time_from_host"]:
-        yield _text(_timing("From host arrays", profile["time_from_host"]))
-    if energy := profile["energy"]:
-        joules, spread = energy["joules"], energy["uncertainty_joules"]
-        yield _text(
-            f"Measured energy per sample: {_scaled(joules, 'J')} +/- {_scaled(spread, 'J', joules)}, "
-            f"above the GPU's idle {energy['idle_watts']:.1f} W"
-        )
-    for note in profile["notes"]:
-        yield _text(note, "yellow")
+    yield _text(f"{profile['bundle']}: batch {profile['batch']} on {tables.place(profile)}", "bold reverse")
+    yield _text(tables.facts(profile))
+    yield from _titled(tables.of_bundle(profile))
+    yield ""
+    if conditions := tables.conditions(profile):
+        yield _text(f"Timed on {conditions}.")
+    yield from map(_text, tables.sentences(profile))
+    yield from (_text(note, "yellow") for note in profile["notes"])
 
 
 def profiled(report: Report) -> Lines:
+    """What most readers want comes last, where it stays on the screen."""
+    if any(profile["estimated_energy"] for profile in report["bundles"]):
+        yield from (*list(_assumptions(report["energy_model"]))[1:], "")
     for number, profile in enumerate(report["bundles"]):
-        if number:
-            yield ""
+        yield from [""] * bool(number)
         yield from _bundle(profile)
+    if report["bundles"][1:]:
+        yield from _titled([tables.side_by_side(report)])
+
+
+def memory_and_energy(report: Report) -> Lines:
+    if "peak_tensor_bytes" in report:
+        yield _text(
+            f"Peak of intermediate tensors {report['peak_tensor_bytes']:,} bytes, before layouts and padding."
+        )
+    if report["estimated_energy"]:
+        yield from _titled([tables.layer_estimates(report), tables.estimates(report)])
+        yield from _assumptions(report["energy_model"])
+    elif report["layers"]:
+        yield _text("No estimated energy: an earlier tropc compiled this bundle. Compile it again.", "yellow")

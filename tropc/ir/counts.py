@@ -1,12 +1,14 @@
-"""Arithmetic operations per inference, for the model as written: padded and masked taps count."""
+"""Arithmetic operations per inference, by kind and by type. Padded and masked taps count."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tropc.ir.expression import FUNCTIONS, Call, Expression, calls, result_type
+from tropc.ir.expression import FUNCTIONS, Expression, Operand, evaluate, interpret, result_type
 from tropc.ir.operations import (
     INT32,
     REDUCER_FUNCTION,
@@ -22,31 +24,41 @@ KINDS = ("add", "compare", "multiply", "shift", "other")
 
 # How often each function is applied to numbers of each type.
 _Functions = Counter[tuple[str, np.dtype]]
+# What tells a subexpression from every other, and a value of its type.
+_Sample = tuple[Hashable, Any]
 
 
 def _types(values: Iterable[Value]) -> list[np.dtype]:
     return [value.dtype for value in values]
 
 
-def _type_of(call: Call, operands: Sequence[np.dtype]) -> np.dtype:
-    """That of the result; but a comparison has the type of what it compares."""
-    if FUNCTIONS[call.function].counted_as == "compare":
-        call = Call("maximum", call.arguments)
-    return result_type(call, operands)
-
-
 def _functions_in(expression: Expression, operands: Sequence[np.dtype], times: int = 1) -> _Functions:
-    functions = _Functions()
-    for call in set(calls(expression)):
-        functions[call.function, _type_of(call, operands)] += times
+    """Equal subexpressions count once. A comparison has its operands' type, any other call its result's."""
+    functions, seen = _Functions(), dict[Hashable, _Sample]()
+
+    def apply(name: str, *arguments: _Sample) -> _Sample:
+        key, values = (name, *(key for key, _ in arguments)), [value for _, value in arguments]
+        if key not in seen:
+            result = FUNCTIONS[name].reference(*values)
+            seen[key] = len(seen), result
+            is_comparison = FUNCTIONS[name].counted_as == "compare"
+            functions[name, np.result_type(*values if is_comparison else [result])] += times
+        return seen[key]
+
+    samples: list[_Sample] = [(Operand(index), np.ones(1, dtype)) for index, dtype in enumerate(operands)]
+    with np.errstate(all="ignore"):
+        interpret(
+            expression,
+            samples,
+            lambda each: (each, evaluate(each, [])),
+            {n: partial(apply, n) for n in FUNCTIONS},
+        )
     return functions
 
 
 def _of_reduction(op: Reduce) -> _Functions:
-    terms, dtype = (
-        math.prod(op.domain[axis] for axis in op.axes),
-        result_type(op.expression, _types(op.operands)),
-    )
+    terms = math.prod(op.domain[axis] for axis in op.axes)
+    dtype = result_type(op.expression, _types(op.operands))
     functions = _functions_in(op.expression, _types(op.operands), terms)
     functions[REDUCER_FUNCTION[op.reducer], dtype] += terms - 1
     return functions + _functions_in(op.epilogue, [dtype, *_types(op.extras)])

@@ -1,8 +1,9 @@
 """Each layer's operations and bytes: as written, as compiled, and if it were an ordinary layer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from tropc.ir.operations import (
 Work = dict[str, Any]
 Groups = list[list[Operation]]
 _View = Reshape | Transpose | Restride
+# Along a chain of skip connections, the list would grow with the depth.
+_MOST_CANDIDATES = 8
 
 
 def _bytes_read(value: Value, ops: Sequence[Operation]) -> int:
@@ -55,11 +58,14 @@ def _work(
 def _nearest_layers(
     ops: Sequence[Operation], neighbours: Callable[[Operation], list[Operation]], own: Mapping[Operation, int]
 ) -> dict[Operation, list[int]]:
-    """Neighbours come earlier among `ops`."""
+    """The nearest first. Neighbours come earlier among `ops`."""
     nearest: dict[Operation, list[int]] = {}
     for op in ops:
-        beyond = (number for neighbour in neighbours(op) for number in nearest[neighbour])
-        nearest[op] = [own[op]] if op in own else list(dict.fromkeys(beyond))
+        beyond = (
+            number for rank in zip_longest(*map(nearest.__getitem__, neighbours(op))) for number in rank
+        )
+        found = [own[op]] if op in own else [number for number in dict.fromkeys(beyond) if number is not None]
+        nearest[op] = found[:_MOST_CANDIDATES]
     return nearest
 
 
@@ -103,6 +109,36 @@ def _operand_types(graph: Graph, encoded: Graph) -> dict[Operation, np.dtype]:
         [op for op in each.operations if isinstance(op, Contraction)] for each in (graph, encoded)
     )
     return {op: twin.arithmetic.packed or twin.x.dtype for op, twin in zip(plain, coded, strict=True)}
+
+
+def pairs_of_layers(graph: Graph, encoded: Graph) -> list[Counter[str]]:
+    """By type, how often each layer adds a weight and takes a min or max."""
+    types = _operand_types(graph, encoded)
+    pairs = [Counter[str]() for _ in graph.layers()]
+    for op, number in zip(graph.operations, graph.layer_numbers(graph.operations), strict=True):
+        if isinstance(op, Contraction) and op.arithmetic.combine == "add":
+            pairs[number][types[op].name] += op.output.size * op.channels * op.taps
+    return pairs
+
+
+def peak_tensor_bytes(graph: Graph) -> int:
+    """The most that is alive at once between the inputs and the outputs, if no copy is made for a layout."""
+    ports, users = {port.value for port in graph.outputs}, graph.users()
+    steps: dict[Operation | Port, int] = {op: step for step, op in enumerate(graph.operations)}
+    ends: dict[Operation | Port, int] = {}
+    alive = np.zeros(len(steps), np.int64)
+    for op in reversed(graph.operations):
+        # A view keeps alive what it looks at.
+        ends[op] = max(
+            (
+                ends[user] if isinstance(user, _View) else steps.get(user, len(steps))
+                for user in users[op.output]
+            ),
+            default=steps[op],
+        )
+        if not isinstance(op, _View) and op.output not in ports:
+            alive[steps[op] : ends[op] + 1] += op.output.nbytes
+    return int(alive.max(initial=0))
 
 
 def work_of_layers(graph: Graph, encoded: Graph) -> list[dict[str, Work]]:

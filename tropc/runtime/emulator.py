@@ -2,8 +2,8 @@
 
 import struct
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,6 +34,7 @@ class _Machine:
     initial_registers: Sequence[tuple[int, int]] = ()
     # Words that the caller leaves free on the stack, below the arguments that are there.
     shadow_words: int = 0
+    word: str = "Q"  # as `struct` names it
 
 
 _MACHINES = {
@@ -86,14 +87,14 @@ class EmulatorDevice:
         self._cpu.mem_map(_LIBRARY_BASE, image_bytes)
         for section in image.sections:
             self._cpu.mem_write(section.address + slide, section.content)
-        self._entry = image.symbols[f"{manifest.name}_run_batch"] + slide
+        self._functions = {name: address + slide for name, address in image.symbols.items()}
 
         stack = _LIBRARY_BASE + image_bytes + _PAGE
         self._cpu.mem_map(stack, _STACK_BYTES)
         self._cpu.mem_map(_RETURN_ADDRESS, _PAGE)
         self._stack_top = stack + _STACK_BYTES
 
-    def _call(self, arguments: Sequence[int]) -> int:
+    def _call(self, function: str, arguments: Sequence[int]) -> int:
         cpu, machine = self._cpu, self._machine
         for register, argument in zip(machine.arguments, arguments, strict=False):
             cpu.reg_write(register, argument)
@@ -103,31 +104,33 @@ class EmulatorDevice:
             stack, stacked = stack - 8, [_RETURN_ADDRESS, *stacked]
         else:
             cpu.reg_write(machine.link_register, _RETURN_ADDRESS)
-        cpu.mem_write(stack, struct.pack(f"<{len(stacked)}Q", *stacked))
+        cpu.mem_write(stack, struct.pack(f"<{len(stacked)}{machine.word}", *stacked))
         cpu.reg_write(machine.stack_pointer, stack)
         try:
-            cpu.emu_start(self._entry, _RETURN_ADDRESS)
+            cpu.emu_start(self._functions[f"{self._manifest.name}_{function}"], _RETURN_ADDRESS)
         except unicorn.UcError as error:
             raise TropcError(f"{self._manifest.library} stopped in the emulator: {error}") from error
         return cpu.reg_read(machine.result)
 
-    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+    @contextmanager
+    def _mapped(self, *sizes: int) -> Iterator[list[int]]:
         """Each buffer ends where its pages do, so an access past its end stops the run."""
-        regions, addresses, start = [], [], self._stack_top + _PAGE
-        for size in (self._manifest.arena_bytes, *(array.nbytes for array in arrays)):
-            regions.append((start, _whole_pages(size)))
-            addresses.append(start + _whole_pages(size) - size)
-            start = addresses[-1] + size + _PAGE
-        arena, *addresses = addresses
-        placed, input_count = list(zip(addresses, arrays, strict=True)), len(self._manifest.inputs)
-
+        addresses, start = [], self._stack_top + _PAGE
         with self._lock, ExitStack() as mapped:
-            for region in regions:
-                self._cpu.mem_map(*region)
-                mapped.callback(self._cpu.mem_unmap, *region)
+            for size in sizes:
+                self._cpu.mem_map(start, _whole_pages(size))
+                mapped.callback(self._cpu.mem_unmap, start, _whole_pages(size))
+                addresses.append(start + _whole_pages(size) - size)
+                start = addresses[-1] + size + _PAGE
+            yield addresses
+
+    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        sizes, input_count = [array.nbytes for array in arrays], len(self._manifest.inputs)
+        with self._mapped(self._manifest.arena_bytes, *sizes) as (arena, *addresses):
+            placed = list(zip(addresses, arrays, strict=True))
             for address, array in placed[:input_count]:
                 self._cpu.mem_write(address, array.tobytes())
-            status = self._call([arena, batch, *addresses])
+            status = self._call("run_batch", [arena, batch, *addresses])
             for address, array in placed[input_count:]:
                 array[...] = np.frombuffer(self._cpu.mem_read(address, array.nbytes), array.dtype).reshape(
                     array.shape

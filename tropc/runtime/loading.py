@@ -29,6 +29,13 @@ def _emulated(bundle: str | PathLike[str], manifest: Manifest, library: bytes, t
     return Network(manifest, EmulatorDevice(manifest, library), "emulator", threads)
 
 
+def check_device(device: str | None, threads: int) -> None:
+    if not isinstance(threads, int) or threads < 1:
+        raise TropcError(f"--threads must be 1 or more, not {threads!r}")
+    if device not in (None, *DEVICES):
+        raise TropcError(f"--device: unknown device {device!r}. The devices are {', '.join(DEVICES)}.")
+
+
 def load(
     bundle: str | PathLike[str], threads: int = 1, device: str | None = None, gpu: int | None = None
 ) -> Network:
@@ -37,10 +44,7 @@ def load(
     `threads` share out the samples of a batch on a CPU. `device` is "local" or "emulator"; by default,
     "local" if this machine can run the bundle. A CUDA bundle gives a `CudaNetwork`, on GPU number `gpu` or 0.
     """
-    if not isinstance(threads, int) or threads < 1:
-        raise TropcError(f"--threads must be 1 or more, not {threads!r}")
-    if device not in (None, *DEVICES):
-        raise TropcError(f"--device: unknown device {device!r}. The devices are {', '.join(DEVICES)}.")
+    check_device(device, threads)
     manifest = read_manifest(bundle)
     is_cuda = manifest.target == images.TARGET
     if gpu is not None:

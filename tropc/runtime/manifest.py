@@ -70,6 +70,7 @@ class Manifest:
     # The linked files, which the audit reads. The first is the one to load.
     libraries: list[str] = field(default_factory=list)
     vector_bytes: list[int] = field(default_factory=list)  # of each instruction set
+    copies_outputs: bool = False  # after the last layer, because no layer writes one of them in place
 
     @property
     def library(self) -> str:

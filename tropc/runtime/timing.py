@@ -9,7 +9,7 @@ import numpy as np
 
 Result = TypeVar("Result")
 
-_WARM_UP_SECONDS, _SECONDS = 0.2, 0.5
+_WARM_UP_SHARE = 0.4
 _FEWEST_RUNS, _MOST_RUNS = 10, 100_000
 
 
@@ -21,14 +21,14 @@ class Timing:
     runs: int
 
 
-def repeated(measure: Callable[[], Result]) -> list[Result]:
+def repeated(measure: Callable[[], Result], seconds: float) -> list[Result]:
     """The results after a warm-up, in which caches fill and clocks rise."""
-    warm_at = time.perf_counter() + _WARM_UP_SECONDS
+    warm_at = time.perf_counter() + _WARM_UP_SHARE * seconds
     measure()
     while time.perf_counter() < warm_at:
         measure()
     results: list[Result] = []
-    end = time.perf_counter() + _SECONDS
+    end = time.perf_counter() + seconds
     while len(results) < _FEWEST_RUNS or (len(results) < _MOST_RUNS and time.perf_counter() < end):
         results.append(measure())
     return results
@@ -39,10 +39,10 @@ def summary(seconds: list[float]) -> Timing:
     return Timing(median, p90, p99, len(seconds))
 
 
-def time_calls(call: Callable[[], object]) -> Timing:
+def time_calls(call: Callable[[], object], seconds: float) -> Timing:
     def measure() -> float:
         start = time.perf_counter()
         call()
         return time.perf_counter() - start
 
-    return summary(repeated(measure))
+    return summary(repeated(measure, seconds))

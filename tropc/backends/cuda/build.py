@@ -70,5 +70,6 @@ def build_for_gpu(
         multiplying=functions(launch for launch in module.launches if launch.multiplies),
         audit=audit_images(images),
         encoded=encoded,
+        copies_outputs=bool(program.closing.steps),
         vector_bytes=[_WARP_BYTES] * len(images),
     )

@@ -22,7 +22,7 @@ class KernelTime:
     seconds: float
 
 
-def time_on_gpu(gpu: Gpu, launch: Callable[[], None]) -> Timing:
+def time_on_gpu(gpu: Gpu, launch: Callable[[], None], seconds: float = 0.5) -> Timing:
     """`launch` queues work on the default stream."""
     with gpu.current() as driver, ExitStack() as cleanup:
 
@@ -41,16 +41,18 @@ def time_on_gpu(gpu: Gpu, launch: Callable[[], None]) -> Timing:
             driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
             return milliseconds.value / 1e3
 
-        return summary(repeated(measure))
+        return summary(repeated(measure, seconds))
 
 
-def time_kernels(network: CudaNetwork, batch: int, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
+def time_kernels(
+    network: CudaNetwork, batch: int, inputs: Sequence[np.ndarray], seconds: float = 0.5
+) -> list[KernelTime]:
     """The median of each launch, in order."""
     arrays = [*inputs, *(np.empty(tensor.shape_at(batch), tensor.dtype) for tensor in network.outputs)]
-    runs, image = repeated(lambda: network.launcher.time_launches(batch, arrays)), network.launcher.image
+    runs = repeated(lambda: network.launcher.time_launches(batch, arrays), seconds)
     return [
         KernelTime(
-            f"{times[0].kernel}_{image}",
+            f"{times[0].kernel}_{network.launcher.image}",
             None if times[0].layer < 0 else times[0].layer,
             statistics.median(each.seconds for each in times),
         )

@@ -1,0 +1,1 @@
+"""What `tropc profile` reports: operations, executed instructions, time and energy."""

@@ -1,0 +1,106 @@
+"""One bundle's profile while its figures are gathered. docs/profiling.md lists the fields."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from os import PathLike
+from typing import Any
+
+from tropc.ir.counts import KINDS
+from tropc.profiling.estimates import summed, with_estimates
+from tropc.profiling.prices import Prices
+from tropc.runtime.cuda import images
+from tropc.runtime.energy import Energy, NoMeterError
+from tropc.runtime.manifest import Manifest
+
+Report = dict[str, Any]
+
+_OF_LAYERS = ("work", "pairs", "instructions", "lanes", "seconds", "time", "limit_share", "estimated_energy")
+_OF_BUNDLES = (
+    *(
+        "machine",
+        "instruction_set",
+        "gpu",
+        "image",
+        "work",
+        "instructions",
+        "lanes",
+        "time",
+        "time_from_host",
+    ),
+    *("limit_pairs_per_second", "limit_share", "energy", "estimated_energy", "estimated_vector_bytes"),
+)
+_CLOSING_LAYER = {"name": "(outputs)", "op": "copy", "counts": dict.fromkeys(KINDS, 0), "weight_bytes": 0}
+
+
+class Draft:
+    """`layers` are the manifest's, and last the copies to outputs. A figure that is not known is None."""
+
+    def __init__(self, bundle: str | PathLike[str], manifest: Manifest, batch: int, threads: int) -> None:
+        self.manifest, self.is_cuda, self._lacking = manifest, manifest.target == images.TARGET, list[str]()
+        self.layers: list[Report] = [
+            {key: layer.get(key) for key in ("name", "op", "counts", "weight_bytes", *_OF_LAYERS)}
+            for layer in (*manifest.layers, _CLOSING_LAYER)
+        ]
+        self.profile: Report = {
+            "bundle": str(bundle),
+            **{key: getattr(manifest, key) for key in ("name", "target", "cpu", "precision", "compiler")},
+            "device": None,
+            "batch": batch,
+            "threads": threads,
+            **{key: getattr(manifest, key) for key in ("multiplication_free", "weight_bytes", "arena_bytes")},
+            "counts": manifest.totals,
+            **dict.fromkeys(_OF_BUNDLES),
+            "kernels": [],
+            "notes": [],
+        }
+
+    def note(self, text: str) -> None:
+        self.profile["notes"].append(text)
+
+    def lacks(self, figure: str) -> None:
+        """Because of the bundle's age."""
+        self._lacking.append(figure)
+
+    def add_energy(self, measure: Callable[[], Energy]) -> None:
+        try:
+            self.profile["energy"] = asdict(measure())
+        except NoMeterError as error:
+            self.note(f"No measured energy: {str(error).rstrip('.')}.")
+
+    def add_instructions(self, counted: list[Report]) -> None:
+        """Of each of `layers`, or else of the whole model."""
+        if len(counted) == len(self.layers):
+            for layer, each in zip(self.layers, counted, strict=True):
+                layer.update(each)
+            counted = [{key: layer[key] for key in counted[0]} for layer in self._running_layers()]
+        else:
+            self.lacks("instructions per layer")
+        self.profile.update(summed(counted) or {})
+
+    def _running_layers(self) -> list[Report]:
+        """Without those that only give a tensor another shape."""
+        *layers, closing = self.layers
+        running = [
+            layer
+            for layer, compiled in zip(layers, self.manifest.layers, strict=True)
+            if compiled["kernels"] or any(view["operations"] for view in (layer["work"] or {}).values())
+        ]
+        copies = self.manifest.copies_outputs or (self.is_cuda and closing["seconds"] is not None)
+        return running + [closing] * copies
+
+    def finished(self, prices: Prices) -> Report:
+        manifest, profile = self.manifest, self.profile
+        profile["layers"] = self._running_layers()
+        if manifest.vector_bytes:
+            ran = profile["instruction_set"] or manifest.instruction_sets[0]
+            width = manifest.vector_bytes[manifest.instruction_sets.index(ran)]
+            profile |= with_estimates(profile["layers"], width, prices)
+        else:
+            self._lacking += ["counts by type", "the ordinary network's counts", "estimated energy"]
+            self._lacking += ["the share of the add+max limit"] * bool(profile["machine"])
+        if self._lacking:
+            self.note(
+                f"Missing, because an earlier tropc compiled this bundle: {', '.join(self._lacking)}. "
+                "Compile the model again."
+            )
+        return profile
