@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 
 import numpy as np
@@ -48,6 +49,8 @@ class Bench:
         self.threads = self._model.threads
         pinned = choose_cores(self._runner, self._usable, self.threads, core)
         self.machine = describe(self._runner, self._usable, pinned)
+        if not (self._pin(pinned) & self._pin(self._usable)):
+            self.machine = replace(self.machine, pinned=[])
         is_cuda = self.manifest.target == images.TARGET
         self.gpu = gpu_text(self._runner, "cuDeviceGetName") if is_cuda else None
         Network(self.manifest, self._model, device, 1).run(inputs)
@@ -56,14 +59,15 @@ class Bench:
         self.instruction_set = self._model.gpu_image() if is_cuda else chosen
         self._runner.use_quick_clock()
 
-    def _pin(self, cores: Sequence[int]) -> None:
-        for thread in self._runner.names_in("/proc/self/task"):
-            self._runner.pin(int(thread), cores)
+    def _pin(self, cores: Sequence[int]) -> bool:
+        """Whether the system allowed it."""
+        threads = self._runner.names_in("/proc/self/task")
+        return {self._runner.pin(int(thread), cores) for thread in threads} == {True}
 
     @contextmanager
     def _pinned(self) -> Iterator[None]:
         with self._runner.lock:
-            self._pin(self.machine.pinned)
+            self._pin(self.machine.pinned or self._usable)
             try:
                 yield
             finally:

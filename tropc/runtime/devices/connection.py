@@ -16,7 +16,7 @@ from tropc.runtime.devices.address import Address
 # The runner gives a sign of life every two seconds, however long a call takes.
 SILENCE_SECONDS = 30
 _CLOSING_SECONDS = 2
-_CHUNK_BYTES, _KEPT_COMPLAINT_BYTES = 1 << 20, 1 << 12
+_CHUNK_BYTES, _KEPT_COMPLAINT_BYTES = 1 << 16, 1 << 12
 _SHOWN_LINES = 4
 # As a shell reports them. adb exits with 255 or 1, and ssh with 255, for failures of their own.
 _DEATHS = {
@@ -138,6 +138,7 @@ class Connection:
         with suppress(BlockingIOError):
             self._move(self._errors)
         if not self._reached:
+            self._complaints = bytes(self._received[-_KEPT_COMPLAINT_BYTES:]) + b"\n" + self._complaints
             said = self._complaints.decode(errors="replace")
             remedies = (remedy for sign, remedy in self._address.remedies.items() if sign in said)
             return self._failure("cannot connect", next(remedies, "Check that it gives you a shell."))

@@ -15,7 +15,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from tropc.errors import TropcError
-from tropc.runtime.devices.connection import Connection
+from tropc.runtime.devices.connection import Connection, DeviceError
 
 _Operation = IntEnum(
     "_Operation",
@@ -23,7 +23,7 @@ _Operation = IntEnum(
     start=0,
 )
 _REQUEST, _CALL, _PAIR = struct.Struct("<6Q"), struct.Struct("<9Q"), struct.Struct("<2q")
-_GREETING = struct.Struct("<7Q")
+_GREETING, _SEAL = struct.Struct("<7Q"), b"\x01\x06tropc\x07"
 _CLOCKS = ("__vdso_clock_gettime", "__kernel_clock_gettime")
 _NANO, _INT_BITS = 1e-9, 0xFFFFFFFF
 
@@ -75,7 +75,7 @@ class Runner:
         self.lock = threading.RLock()
         self._unused: list[tuple[int, int]] = []
         self._chores: list[tuple[Call, Sequence[object]]] = []
-        greeting = _GREETING.unpack(connection.receive(_GREETING.size, prompt=True))
+        greeting = _GREETING.unpack(self._reply(prompt=True)[1])
         self.page_bytes, self._kernel_library, self._dlsym, *pool = greeting
         self.pool = Pool(*pool)
 
@@ -94,6 +94,20 @@ class Runner:
             self.connection.send(_padded(_REQUEST, words))
             self.connection.send(content)
 
+    def _sealed(self, size: int, *, prompt: bool) -> bytearray:
+        content = self.connection.receive(size + len(_SEAL), prompt=prompt)
+        if not content.endswith(_SEAL):
+            raise DeviceError(
+                f"{self.name}: another program writes into the connection. "
+                "Keep the background jobs of the shell's start-up files from printing."
+            )
+        del content[size:]
+        return content
+
+    def _reply(self, *, prompt: bool) -> tuple[int, bytearray]:
+        result, size = _PAIR.unpack(self._sealed(_PAIR.size, prompt=prompt))
+        return result, self._sealed(size, prompt=False) if size else bytearray()
+
     def _ask(self, *words: int, content: bytes = b"", prompt: bool = False) -> tuple[int, bytearray]:
         with self._in_step():
             while self._chores:
@@ -102,8 +116,7 @@ class Runner:
             while self._unused:
                 self._post(_Operation.FREE, *self._unused.pop())
             self._post(*words, content=content)
-            result, size = _PAIR.unpack(self.connection.receive(_PAIR.size, prompt=prompt))
-            return result, self.connection.receive(size)
+            return self._reply(prompt=prompt)
 
     def allocate(self, size: int) -> Memory:
         size = max(size, 1)

@@ -79,7 +79,7 @@ def _above_idle(meter: Meter, parts: list[Series], trials: list[_Trial], slownes
     if rise <= max(noise, 1e-6):
         raise _UnclearError(
             f"the {meter.name} meter shows no clear rise at work ({rise:.2g} ± {noise:.2g} W). "
-            "Stop other programs on the device, and turn its screen off"
+            "Stop other programs on the device"
         )
     if statistics.fmean(lingering) > _MOST_LINGERING * rise:
         raise _UnclearError(f"the {meter.name} meter follows the load too slowly. Use an external one")

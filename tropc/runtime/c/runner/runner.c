@@ -6,6 +6,7 @@
 #include "runner/system.h"
 
 enum { AT_PAGESZ = 6, AT_SYSINFO_EHDR = 33, HEARTBEAT_SECONDS = 2, MOST_ARGUMENTS = 8 };
+static const int64_t SEAL = 0x0763706f72740601;
 
 static int clock_by_system_call(int clock, timespec *time) { return SYSTEM(clock_gettime, clock, time); }
 
@@ -45,10 +46,12 @@ static void transfer(long direction, int file, const void *start, size_t bytes) 
 
 static void receive(void *start, size_t bytes) { transfer(SYS_read, 0, start, bytes); }
 
+/* The seals show the host if another program, such as a login's background job, writes to the same stream. */
 static void reply(int64_t result, const void *start, size_t bytes) {
-  int64_t head[] = {result, bytes};
+  int64_t head[] = {result, bytes, SEAL};
   transfer(SYS_write, 1, head, sizeof head);
   transfer(SYS_write, 1, start, bytes);
+  transfer(SYS_write, 1, head + 2, bytes ? sizeof *head : 0);
 }
 
 /* Ends the program when the host hangs up, even in the middle of a call. Until then, a zero byte on stderr
@@ -144,7 +147,7 @@ static size_t auxiliary_value(size_t kind) {
   if (!start_thread(mind_connection, nullptr)) quit(1);
   int64_t greeting[] = {auxiliary_value(AT_PAGESZ), auxiliary_value(AT_SYSINFO_EHDR), (size_t)dlsym,
                         sizeof(tropc_pool), (size_t)tropc_pool_init, (size_t)tropc_pool_run, (size_t)tropc_pool_destroy};
-  transfer(SYS_write, 1, greeting, sizeof greeting);
+  reply(0, greeting, sizeof greeting);
   for (request next;;) {
     receive(&next, sizeof next);
     serve(&next);
