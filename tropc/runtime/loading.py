@@ -1,6 +1,7 @@
 """Choose the device for a bundle, and load it there."""
 
 from os import PathLike
+from typing import TypeGuard
 
 from tropc.errors import TropcError
 from tropc.runtime import host
@@ -12,7 +13,7 @@ from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
 from tropc.runtime.network import Network
 from tropc.runtime.status import Status
 
-DEVICES = ("local", "emulator")
+DEVICES = ("local", "emulator", "ssh://[user@]host[:port]", "adb://[serial]")
 _NO_USABLE_GPU = {Status.NO_DRIVER, Status.NO_DEVICE, Status.UNSUPPORTED_GPU}
 
 
@@ -29,10 +30,22 @@ def _emulated(bundle: str | PathLike[str], manifest: Manifest, library: bytes, t
     return Network(manifest, EmulatorDevice(manifest, library), "emulator", threads)
 
 
+def _remote(bundle: str | PathLike[str], manifest: Manifest, device: str, threads: int) -> Network:
+    from tropc.runtime.devices.model import RemoteModel
+    from tropc.runtime.devices.opening import open_runner
+
+    runner, library = open_runner(device, bundle, manifest)
+    return Network(manifest, RemoteModel(runner, manifest, library, threads), device, threads)
+
+
+def is_remote(device: str | None) -> TypeGuard[str]:
+    return isinstance(device, str) and device.startswith(("ssh://", "adb://"))
+
+
 def check_device(device: str | None, threads: int) -> None:
     if not isinstance(threads, int) or threads < 1:
         raise TropcError(f"--threads must be 1 or more, not {threads!r}")
-    if device not in (None, *DEVICES):
+    if not is_remote(device) and device not in (None, *DEVICES):
         raise TropcError(f"--device: unknown device {device!r}. The devices are {', '.join(DEVICES)}.")
 
 
@@ -41,18 +54,21 @@ def load(
 ) -> Network:
     """Load the folder that `tropc compile` wrote.
 
-    `threads` share out the samples of a batch on a CPU. `device` is "local" or "emulator"; by default,
-    "local" if this machine can run the bundle. A CUDA bundle gives a `CudaNetwork`, on GPU number `gpu` or 0.
+    `threads` share out the samples of a batch on a CPU. `device` is one of `DEVICES`; by default, "local"
+    if this machine can run the bundle, else "emulator". In those two, a CUDA bundle gives a `CudaNetwork`, on
+    GPU number `gpu` or 0.
     """
     check_device(device, threads)
     manifest = read_manifest(bundle)
     is_cuda = manifest.target == images.TARGET
     if gpu is not None:
-        if not is_cuda or device == "emulator":
-            raise TropcError("gpu= chooses a real GPU for a CUDA bundle. Leave it out.")
+        if not is_cuda or device not in (None, "local"):
+            raise TropcError("gpu= chooses a real GPU of this machine for a CUDA bundle. Leave it out.")
         if not isinstance(gpu, int) or not 0 <= gpu < 2**31:
             raise TropcError(f"gpu= takes a GPU's number, from 0, not {gpu!r}")
         device = "local"
+    if is_remote(device):
+        return _remote(bundle, manifest, device, threads)
     library = read_intact_file(bundle, manifest, manifest.library)
     if manifest.system == "web":
         from tropc.runtime.wasm import WasmDevice
