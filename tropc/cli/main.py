@@ -26,7 +26,10 @@ Shape = Annotated[
     list[str] | None, typer.Option(metavar="x=1,3,32,32", help="Fix an input's symbolic sizes. Repeatable.")
 ]
 Device = Annotated[
-    str | None, typer.Option(help="local or emulator. By default, local if the bundle runs here.")
+    str | None,
+    typer.Option(
+        help="local, emulator, ssh://user@host:port or adb://serial. By default, local if it runs here."
+    ),
 ]
 Threads = Annotated[int, typer.Option(help="CPU threads that share the samples of a batch.")]
 EnergyTable = Annotated[

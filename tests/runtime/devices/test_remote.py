@@ -22,6 +22,7 @@ from tropc.runtime import load
 from tropc.runtime.bench import Bench
 from tropc.runtime.devices import address, connection
 from tropc.runtime.devices.address import parse_address
+from tropc.runtime.meters import trials
 
 FOR_EVER = 1e6
 WORKING_FOR_EVER = """
@@ -74,6 +75,18 @@ def test_verify_and_the_command_take_an_address(sshd, board, bundle, tmp_path):
     command = [sys.executable, "-m", "tropc", "run", bundle, tmp_path / "x.npy", "--device", sshd.address]
     report = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)
     TROPICAL.check(np.float32(report["outputs"][0]["values"]))
+
+
+def test_a_profile_is_taken_on_the_device(remote, board, bundle, monkeypatch):
+    monkeypatch.setattr(trials, "SYSFS", str(board.folder))
+    board.program("getprop", "case $1 in *release) echo 15;; *model) echo Pixel 9;; esac")
+    server, device = remote
+    report = tropc.profile(bundle, bundle, device=device, seconds=0.01, instructions=False)
+    for profile in report["bundles"]:
+        assert (profile["device"], profile["machine"]["name"]) == (device, "Pixel 9")
+        assert profile["time"]["median_seconds"] > 0
+        assert any("no power meter" in note for note in profile["notes"])
+    assert len(server.sessions) == 1
 
 
 def test_a_connection_that_drops_during_a_run_ends_it_on_both_sides(remote, board, bundle):

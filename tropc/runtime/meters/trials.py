@@ -26,7 +26,8 @@ _SECOND_TRY_SLOWNESS = 4
 _MOST_LINGERING = 0.1
 _NONE_FOUND = (
     "{} shows no power meter; virtual machines seldom do. Profile on an Intel or "
-    "AMD computer, a Jetson, a Raspberry Pi 5, or a phone or laptop on its battery"
+    "AMD computer with the module intel_rapl_msr, a Jetson, a Raspberry Pi 5, or a phone or laptop on its "
+    "battery"
 )
 
 
