@@ -13,6 +13,8 @@ from tropc.errors import TropcError
 # This function may make one call through a pointer: into the parallel-for that the caller lends, which runs
 # the library's own tasks.
 CALLS_PARALLEL_FOR = "tropc_call_parallel_for"
+# An fp16 bundle asks Linux, once, whether the CPU can run it.
+_DETECTS_HALVES, _ASKS_THE_SYSTEM = "tropc_detect_halves", ("svc", "mrs")
 _CALLS = {"call", "blr", "blx"}
 
 
@@ -75,6 +77,8 @@ def _examine(
         audit.instructions += 1
         if may_call_out and mnemonic in _CALLS and not operands.lstrip("#")[0].isdigit():
             may_call_out = False
+        elif stretch.function == _DETECTS_HALVES and mnemonic in _ASKS_THE_SYSTEM:
+            continue
         elif not architecture.harmless.fullmatch(mnemonic):
             (audit.multiplies if architecture.multiplying.search(mnemonic) else audit.unknown)[mnemonic] += 1
         elif architecture.branch.fullmatch(mnemonic):

@@ -10,9 +10,14 @@ from pathlib import Path
 from tropc.errors import TropcError
 from tropc.runtime.cuda.driver import system_driver
 
-# As Linux names them. runtime/c/cpu-x86.h makes the same test inside a bundle.
+HALF_SET = "neon_fp16"
+# As Linux names them. runtime/c/cpu-*.h make the same test inside a bundle.
 _AVX2 = {"avx2", "fma", "bmi1", "bmi2", "abm", "movbe", "f16c"}
-_NEEDED_FLAGS = {"avx2": _AVX2, "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}}
+_NEEDED_FLAGS = {
+    "avx2": _AVX2,
+    "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+    HALF_SET: {"fphp", "asimdhp"},
+}
 _CPU_NAMES = {("AuthenticAMD", "26"): "znver5"}
 
 
@@ -44,7 +49,7 @@ def suffice(features: Iterable[str], instruction_set: str) -> bool:
 def runs(architecture: str, instruction_set: str) -> bool:
     if sys.platform != "linux" or platform.machine() != architecture:
         return False
-    return suffice(_cpu_info("flags").split(), instruction_set)
+    return suffice(_cpu_info("(?:flags|Features)").split(), instruction_set)
 
 
 def runs_bundle(system: str, architecture: str, instruction_set: str) -> bool:
