@@ -1,6 +1,6 @@
 """Inputs to try a model on: seeded random ones, or those of a file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 
 import numpy as np
@@ -14,6 +14,7 @@ Samples = str | PathLike[str] | np.ndarray | Mapping[str, np.ndarray]
 
 # Small inputs let the weights decide each winner; large ones let every tap win somewhere.
 _SCALES = (0.1, 1.0, 10.0, 100.0)
+_SPECIALS = (np.inf, -np.inf, np.nan)
 _BATCH = 2
 # How many of `samples_within` a bundle is verified on.
 VERIFIED_SAMPLES = 4
@@ -34,8 +35,16 @@ def random_samples(inputs: Sequence[Tensor], *, non_finite: bool) -> Iterator[Sa
     random = np.random.default_rng(0)
     for scale in (None, *_SCALES):
         yield [_random_array(random, tensor, _BATCH if scale else 1, scale) for tensor in inputs]
-    for special in (np.inf, -np.inf, np.nan) if non_finite else ():
-        sample = [_random_array(random, tensor, 1, 1.0) for tensor in inputs]
+    if non_finite:
+        yield from with_specials(
+            [_random_array(random, tensor, 1, 1.0) for tensor in inputs] for _ in _SPECIALS
+        )
+
+
+def with_specials(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """Three of them, in which one element of each float input becomes an infinity of either sign, or NaN."""
+    random = np.random.default_rng(0)
+    for special, sample in zip(_SPECIALS, samples, strict=False):
         for array in sample:
             if array.dtype.kind == "f" and array.size:
                 array.flat[random.integers(array.size)] = special

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from os import PathLike
 from typing import Any
 
@@ -22,13 +22,14 @@ from tropc.samples import (
     may_be_indices,
     random_samples,
     samples_within,
+    with_specials,
 )
 
 # Every value may be off by this share of its own magnitude and of a typical one.
 RELATIVE_TOLERANCE = 1e-6
 # Under --precision or --mul-free, a value may be off by this share of the largest, or by a multiple of the
 # error that the compile measured; but never by more than a guaranteed bound.
-APPROXIMATE_TOLERANCE, _MEASURED_MULTIPLE = {"fp32": 0.005, "int16": 0.005, "int8": 0.05}, 3
+APPROXIMATE_TOLERANCE, _MEASURED_MULTIPLE = {"fp32": 0.005, "fp16": 0.002, "int16": 0.005, "int8": 0.05}, 3
 # Such an error can change a ranking, so this share of integer results, or one of several, may be anything.
 _CHANGED_RANKINGS = 0.05
 # How much rounding the model itself makes of a value is found by disturbing inputs and weights by this share.
@@ -164,7 +165,7 @@ def _approximation_tolerances(manifest: Manifest, wants: Arrays, *, is_random: b
 
 def _clamped(sample: Sample, manifest: Manifest) -> Sample:
     """As an integer bundle sees it."""
-    if manifest.precision == "fp32" or not manifest.accuracy:
+    if not manifest.precision.startswith("int") or not manifest.accuracy:
         return sample
     return [
         array if may_be_indices(tensor) else np.asarray(np.clip(array, *ends), array.dtype)
@@ -205,12 +206,13 @@ def _check_sample(
 def _samples(manifest: Manifest, oracle: Oracle, inputs: str | PathLike[str] | None) -> Iterator[Sample]:
     if inputs is not None:
         return given_samples(inputs, manifest.inputs)
-    if manifest.accuracy:
-        return islice(samples_within(manifest.inputs, manifest.accuracy["input_ranges"]), VERIFIED_SAMPLES)
     # Past an ordinary layer, one non-finite input leaves nothing but NaN to compare.
-    return random_samples(
-        manifest.inputs, non_finite=manifest.multiplication_free and oracle.judges_infinities
-    )
+    non_finite = manifest.multiplication_free and oracle.judges_infinities
+    if not manifest.accuracy:
+        return random_samples(manifest.inputs, non_finite=non_finite)
+    samples = samples_within(manifest.inputs, manifest.accuracy["input_ranges"])
+    keeps_specials = non_finite and manifest.precision == "fp16" and not manifest.accuracy["mul_free"]
+    return chain(islice(samples, VERIFIED_SAMPLES), with_specials(samples) if keeps_specials else ())
 
 
 def verify(

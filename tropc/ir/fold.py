@@ -39,8 +39,8 @@ class Fold:
     # which on padding is `fill` itself if `skips_padding`.
     exact_term: Expression | None = None
     skips_padding: bool = False
-    # If given, terms of this 16-bit type are taken two at a time. An element of each source, and of the scale,
-    # has its partner that much further on; but an int32 holds both.
+    # If given, terms of this 16-bit type are taken two at a time. An element of each source, and of the
+    # scale, has its partner that much further on; but an int32 holds both.
     paired: np.dtype | None = None
     partners: tuple[int, ...] = ()
 
