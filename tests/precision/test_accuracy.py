@@ -145,6 +145,51 @@ def test_ordinary_operators_lose_little_without_multiplies(save, node):
         assert worst <= (reported["error_bound"] or np.inf) + 1e-5
 
 
+@pytest.mark.parametrize(("node", "base"), [("Exp (x)", np.e), ("Pow (b, x)", 2), ("Pow (b, x)", 0.375)])
+def test_exponentials_are_accurate_over_their_whole_range(build, node, base):
+    x = np.float32(
+        [*np.linspace(-87, 88.7, 4093) / np.log(base), 0, 1e-40, 1e3, -1e3, 3e38, np.inf, -np.inf, np.nan]
+    )
+    model = parse(f"g (float[{x.size}] x) => (float[{x.size}] y) {{ y = {node} }}", b=np.float32(base))
+    with np.errstate(over="ignore"):
+        want = (base ** x.astype(float)).astype("f")
+    got = load(build(model, mul_free=True))(x)
+    np.testing.assert_allclose(got, want, rtol=3e-5)
+    assert got[x == 0] == 1
+
+
+def test_a_softmax_keeps_its_small_probabilities(save):
+    path, x = save(one_node("y = Softmax (x)")), normal(1, 8, 12, 12) * 10
+    graph, _ = approximated(path, mul_free=True)
+    np.testing.assert_allclose(*run_graph(graph, [x]), *run_graph(load_graph(path), [x]), 5e-4, 1e-37)
+
+
+@pytest.mark.parametrize(("p", "share"), [(2, 0.002), (3, 0.01), (4, 0.02)])
+def test_the_root_of_a_norm_keeps_small_windows_at_int16(save, p, share):
+    path = save(one_node(f"y = LpPool <kernel_shape=[2,2], p={p}> (x)"))
+    x = normal(1, 8, 12, 12) * np.geomspace(1, 0.01, 12, dtype="f")
+    _, accuracy = approximated(path, "int16", calibrate=x)
+    assert accuracy["outputs"][0]["error"] < share * accuracy["outputs"][0]["span"]
+
+
+def test_a_norm_without_multiplies_is_not_upset_by_a_large_mean(build):
+    model = parse(
+        "g (float[64,20] x) => (float[64,20] y) { y = LayerNormalization (x, w) }", w=np.ones(20, "f")
+    )
+    x = normal(64, 1) * 1000 + normal(64, 20) * np.linspace(0, 0.02, 64, dtype="f")[:, None]
+    centred = x - x.mean(1, keepdims=True, dtype=float)
+    want = centred / np.sqrt(np.square(centred).mean(1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(load(build(model, "arm", mul_free=True))(x), want, atol=1e-3)
+
+
+def test_centring_without_multiplies_keeps_infinities(save):
+    path = save(one_node("m = ReduceMean (x, axes) y = Sub (x, m)", axes=[3]))
+    x = normal(1, 8, 12, 12)
+    x[0, 0, 0, 0] = np.inf
+    graph, _ = approximated(path, mul_free=True)
+    np.testing.assert_allclose(*run_graph(graph, [x]), *run_graph(load_graph(path), [x]), atol=1e-6)
+
+
 def test_float_products_keep_special_values():
     values = np.float32([0, -0.0, 1, -1.5, 3e38, -1e-30, 1 / 3, np.inf, -np.inf, np.nan, 123.456, 1e20])
     a, b, builder = Value("a", (len(values), 1)), Value("b", values.shape), Builder("", "", "")

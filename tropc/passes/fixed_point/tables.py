@@ -8,7 +8,7 @@ import numpy as np
 from tropc.ir.builder import Builder
 from tropc.ir.expression import IDENTITY, Expression, call, evaluate
 from tropc.ir.operations import INT16, INT32, Elementwise, Lookup
-from tropc.passes.fixed_point.formats import INPUT_LIMIT, Format, finest_exponent
+from tropc.passes.fixed_point.formats import INPUT_LIMIT, WIDE_LIMIT, Format, finest_exponent
 from tropc.passes.fixed_point.intervals import curve_points
 from tropc.passes.fixed_point.numbers import Fixed, Numbers
 
@@ -16,6 +16,8 @@ _ENTRIES, _OCTAVE_BITS = 8192, 9
 _POINTS_PER_ENTRY = 9
 # A table with steps that grow takes longer to index, so it must be this many times as accurate.
 _WORTH_OCTAVES = 4
+# A root is so steep at 0 that it may need all the bits of its argument, or be off by more than this share.
+_COARSE = 2**-8
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,9 @@ def _even_table(low: float, high: float, finest: int) -> _Table:
     )
 
 
-def _octave_table(high: float, finest: int) -> _Table:
+def _octave_table(high: float, finest: int, limit: int) -> _Table:
     """For arguments from 0 up, with as many entries in every octave."""
-    argument = Format.covering(0, high, min(finest, finest_exponent(high, INPUT_LIMIT)))
+    argument = Format.covering(0, high, min(finest, finest_exponent(high, limit)))
     octaves = [2**bit for bit in range(_OCTAVE_BITS + 1, max(argument.high.bit_length(), _OCTAVE_BITS + 2))]
     passed = (call("to_int32", call("less_equal", start, IDENTITY)) for start in octaves)
     shift = reduce(partial(call, "add"), passed)
@@ -69,15 +71,20 @@ def tabulated(op: Elementwise, numbers: Numbers, builder: Builder) -> Fixed:
     def error(table: _Table, inherited: float) -> float:
         return float(np.abs(curve(table.cells(inherited, low, high)) - entries(table) * result.step).max())
 
+    def own_error(table: _Table) -> float:
+        return error(table, table.argument.step / 2)
+
     # Where a curve has levelled off, its argument can be clamped.
     points = curve_points(low, high)
     changes = np.flatnonzero(np.diff(result.rounded(curve(points))[0]))
     start, stop = (points[changes[0]], points[changes[-1] + 1]) if changes.size else (low, high)
     table = _even_table(start, stop, finest)
     if low >= 0:
-        octaves = _octave_table(stop, finest)
-        if _WORTH_OCTAVES * error(octaves, octaves.argument.step / 2) < error(table, table.argument.step / 2):
+        octaves, longest = (_octave_table(stop, finest, limit) for limit in (INPUT_LIMIT, WIDE_LIMIT))
+        if _WORTH_OCTAVES * own_error(octaves) < own_error(table):
             table = octaves
+        if own_error(table) > max(_COARSE * (ends[1] - ends[0]), 1.5 * own_error(longest)):
+            table = longest
     x = numbers.read(operand, builder, table.argument)
     indices, stored = builder.elementwise(table.index, x.value), builder.array(entries(table), INT16)
     found = builder.emit(Lookup, op.output.shape, INT16, x=stored, indices=indices, axis=0)

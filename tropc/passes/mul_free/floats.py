@@ -16,6 +16,8 @@ _FRACTION = exponent_field(1) - 1
 _GUARD_BITS = 6
 # A curve is a straight line between points, of which each octave has 2^5.
 _CELL_BITS = MANTISSA_BITS - 5
+# 2^x has 2^8 lines for each whole step of x, and this many bits say where on its line x is.
+_EXPONENTIAL_CELL_BITS, _EXPONENTIAL_STEP_BITS = MANTISSA_BITS - 8, 10
 
 
 def _bits(x: Expression, mask: int) -> Expression:
@@ -68,6 +70,36 @@ def product(builder: Builder, a: Value, b: Value) -> Value:
     return builder.elementwise(
         call("as_float32", call("bitwise_or", call("as_int32", size), sign)), a, b, usual
     )
+
+
+def exponential(builder: Builder, x: Value) -> Value:
+    """2^n * 2^f, for the whole part and the fraction of x / ln(2). Only the second needs a table."""
+    limit, cell_bits = 2.0 * (EXPONENT_BIAS + 1) - 1, _EXPONENTIAL_CELL_BITS
+    power = product(builder, x, builder.array(math.log2(math.e)))
+    clamped = call("as_int32", call("minimum", call("maximum", _A, -limit), limit))
+    fixed = builder.elementwise(
+        call("to_int32", call("as_float32", call("add", clamped, exponent_field(MANTISSA_BITS)))), power
+    )
+    points = np.exp2(np.linspace(0, 1, (exponent_field(1) >> cell_bits) + 1)).astype(FLOAT32).view(INT32)
+    cells = builder.elementwise(call("shift_right", call("bitwise_and", _A, _FRACTION), cell_bits), fixed)
+    start, rise = (
+        builder.emit(Lookup, x.shape, INT32, x=builder.array(table, INT32), indices=cells, axis=0)
+        for table in (points[:-1], np.diff(points))
+    )
+    parts = (
+        call(
+            "where",
+            call("equal", call("bitwise_and", _A, 1 << cell_bits - n), 0),
+            0,
+            call("shift_right", _C, n),
+        )
+        for n in range(1, _EXPONENTIAL_STEP_BITS + 1)
+    )
+    mantissa = builder.elementwise(
+        call("as_float32", reduce(partial(call, "add"), [_B, *parts])), fixed, start, rise
+    )
+    result = times_power_of_two(builder, mantissa, builder.apply("shift_right", fixed, MANTISSA_BITS))
+    return builder.elementwise(call("where", call("equal", _A, _A), _B, _A), x, result)
 
 
 @np.errstate(all="ignore")

@@ -12,12 +12,13 @@ import numpy as np
 from tropc.errors import TropcError
 from tropc.ir.builder import Builder
 from tropc.ir.counts import multiplies
-from tropc.ir.expression import Call
+from tropc.ir.expression import Call, Literal, Operand
 from tropc.ir.graph import Graph
 from tropc.ir.operations import FLOAT32, INT32, Contraction, Elementwise, Operation, Value
 from tropc.ir.powers import FINE, FORMS, exact_form, unit_exponents
 from tropc.passes.mul_free import floats
 from tropc.passes.mul_free.integers import integer_product
+from tropc.passes.mul_free.means import recentred
 from tropc.passes.split import arguments_of, is_curve
 
 
@@ -40,6 +41,14 @@ def _replacement(builder: Builder, op: Operation) -> Value:
             if np.isfinite(weights).all():
                 return _float_layer(builder, op, weights)
             reason = "its weights are not all finite"
+        case Elementwise(expression=Call("exp", (Operand(),))):
+            return floats.exponential(builder, op.operands[0])
+        case Elementwise(expression=Call("power", (Literal(base), Operand()))) if (
+            0 < base < np.inf and base != 1
+        ):
+            return floats.exponential(
+                builder, floats.product(builder, op.operands[0], builder.array(np.log(base)))
+            )
         case Elementwise() if is_curve(op):
             return floats.curve(builder, op.expression, op.operands[0])
         case Elementwise(expression=Call("divide")):
@@ -57,7 +66,7 @@ def _replacement(builder: Builder, op: Operation) -> Value:
 
 def without_multiplies(graph: Graph) -> Graph:
     operations: list[Operation] = []
-    for op in graph.operations:
+    for op in recentred(graph).operations:
         if multiplies(op):
             builder = Builder.for_layer_of(op, operations)
             builder.define(op.output, _replacement(builder, op))
