@@ -6,7 +6,7 @@ from typing import Any
 
 from tropc.ir.counts import count, multiplies
 from tropc.ir.graph import Graph, Port
-from tropc.ir.operations import Contraction, Operation
+from tropc.ir.operations import FLOAT16, Contraction, Operation
 from tropc.ir.work import pairs_of_layers, work_of_layers
 from tropc.runtime.manifest import Tensor
 
@@ -28,11 +28,13 @@ def _reductions(op: Contraction) -> str:
 
 
 def _arithmetic(ops: Sequence[Operation]) -> dict[str, Any]:
-    """Of a layer whose contractions are on integers, or are shifts and adds."""
+    """Of a layer whose contractions are on integers or halves, or are shifts and adds."""
     contractions = [op for op in ops if isinstance(op, Contraction)]
     bits = [8 * op.x.dtype.itemsize for op in contractions if op.x.dtype.kind == "i"]
     terms = [op.arithmetic.powers.terms for op in contractions if op.arithmetic.powers]
-    return ({"precision": f"int{max(bits)}"} if bits else {}) | ({"terms": max(terms)} if terms else {})
+    halves = any(op.x.dtype == FLOAT16 for op in contractions)
+    precision = f"int{max(bits)}" if bits else "fp16" if halves else None
+    return ({"precision": precision} if precision else {}) | ({"terms": max(terms)} if terms else {})
 
 
 def _describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:

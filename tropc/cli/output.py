@@ -82,6 +82,20 @@ def _some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
+def _halves(accuracy: Report, samples: str) -> Lines:
+    if overflowing := accuracy["overflowing_layers"]:
+        yield _text(
+            f"Kept at fp32, since fp16 could overflow on {samples}: {_some_of(overflowing)}.", "yellow"
+        )
+    if accuracy["largest_half"] is not None:
+        yield _text(
+            f"Values in fp16 reach at most {accuracy['largest_half']:,.5g} on {samples}, and become "
+            "infinite beyond 65,504. Sums, and layers that are not tropical, are fp32."
+        )
+    elif not overflowing:
+        yield _text("fp16 changes nothing here: it applies to tropical layers, and there is none.", "yellow")
+
+
 def _accuracy(report: Report) -> Lines:
     accuracy = report["accuracy"]
     wider = [layer["name"] for layer in report["layers"] if layer.get("precision") == "int16"]
@@ -90,13 +104,15 @@ def _accuracy(report: Report) -> Lines:
     clamped = [
         f"{tensor['name']} from {ends[0]:.5g} to {ends[1]:.5g}"
         for tensor, ends in zip(report["inputs"], accuracy["input_ranges"], strict=True)
-        if report["precision"] != "fp32" and tensor["dtype"].endswith(("float32", "int8", "int16"))
+        if report["precision"].startswith("int") and tensor["dtype"].endswith(("float32", "int8", "int16"))
     ]
     if clamped:
         yield _text(f"Scaled for {_some_of(clamped)}. Values beyond that are clamped.")
     samples = (
         f"{accuracy['samples']:,} {'calibration samples' if accuracy['calibrated'] else 'random inputs'}"
     )
+    if report["precision"] == "fp16":
+        yield from _halves(accuracy, samples)
     for output in accuracy["outputs"]:
         line = f"Error of {output['name']} on {samples}: at most {output['error']:.3g}"
         line += f", RMS {output['rms_error']:.3g}, in values that span {output['span']:.3g}."
