@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from tropc.backends.accessories import accessory_files, write_accessories
 from tropc.backends.build import Built, build_for_cpu
 from tropc.backends.cuda import host as cuda_host
 from tropc.backends.cuda.build import build_for_gpu
@@ -43,8 +44,8 @@ def _require_clean(built: Built, layers: list[dict[str, Any]]) -> None:
 
 def _bundle_files(name: str, target: Target | GpuTarget) -> list[str]:
     if isinstance(target, GpuTarget):
-        return cuda_host.bundle_files(name)
-    return PLATFORMS[target.system].files(name, target)
+        return cuda_host.bundle_files(name) + accessory_files(target)
+    return PLATFORMS[target.system].files(name, target) + accessory_files(target)
 
 
 def _build(
@@ -62,6 +63,7 @@ def _build(
         built = build_for_cpu(graph, name, target, inputs, outputs, folder)
     layers = _layers(graph, built)
     _require_clean(built, layers)
+    write_accessories(target, folder)
     cpu_side = target.host if isinstance(target, GpuTarget) else target
     manifest = Manifest(
         name=name,

@@ -12,7 +12,9 @@ _SYSTEM_NAMES = re.compile(
     "gcc|inttypes|jni|limits|link|locale|m|malloc|math|memory|poll|pthread|regex|rt|sched|search|setjmp|"
     "signal|std(align|arg|atomic|bool|def|int|io|lib)|strings?|syscall|threads|time|unistd|wchar|wctype|z|"
     # With _init, _run or _destroy after them, these name functions of the C library.
-    "aio|cnd|getopt|io|mtx|res|sem|semaphore|svc|(posix|pthread)_.*"
+    "aio|cnd|getopt|io|mtx|res|sem|semaphore|svc|(posix|pthread)_.*|"
+    # Every bundle has files and functions of this name.
+    "(?i:tropc_pool)"
 )
 
 

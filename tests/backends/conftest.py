@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tests.embedding.programs import share_finely
 from tropc import runtime
 from tropc.passes import slicing
 from tropc.passes.gpu import planning
@@ -58,7 +59,7 @@ def arbitrary_gpu_plans(random, monkeypatch):
 
 @pytest.fixture(params=["cheapest", "arbitrary"])
 def any_plan(request, random, monkeypatch, arbitrary_gpu_plans):
-    """Small layers are never sliced and favour few layouts, so half the runs choose both by chance."""
+    """Small layers are never sliced or shared, and favour few layouts. In half the runs, that changes."""
 
     def arbitrary_layout(op, placement, unit, like=None):
         candidates = list(layouts(op, placement, unit, like and like.panel_width))
@@ -66,6 +67,7 @@ def any_plan(request, random, monkeypatch, arbitrary_gpu_plans):
 
     if request.param == "arbitrary":
         arbitrary_gpu_plans()
+        share_finely(monkeypatch)
         monkeypatch.setattr(slicing, "best_layout", arbitrary_layout)
         monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
     return request.param
@@ -74,4 +76,4 @@ def any_plan(request, random, monkeypatch, arbitrary_gpu_plans):
 @pytest.fixture
 def load(options):
     """The emulator has no AVX, so there the default `x86` bundle takes its narrowest path."""
-    return partial(runtime.load, device="emulator" if options == {"target": "x86"} else None)
+    return partial(runtime.load, threads=2, device="emulator" if options == {"target": "x86"} else None)

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tools.benchmark import arm_model, integers, training, whole_models
+from tools.benchmark import arm_model, integers, threads, training, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.cspnn import cspnn_section
 from tools.benchmark.limit import add_max_probe
@@ -200,6 +200,7 @@ SECTIONS = {
     "web": web_section,
     "compile": compile_section,
     "models": models_section,
+    "threads": lambda _: threads.print_tables(CORES, ROUNDS),
     "training": training_section,
 }
 

@@ -14,7 +14,7 @@ from tropc.backends.targets import Target
 from tropc.ir.training import ENTRY_POINT, Convolution, Operands, Variant
 from tropc.nn import kernel_cache
 from tropc.passes.strips import Plan, plan_strips
-from tropc.runtime.local import Library
+from tropc.runtime.library import Library
 
 # Added to a finite weight, a smaller input cannot round to infinity.
 _LARGEST_INPUT = 1e30

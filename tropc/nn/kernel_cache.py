@@ -18,7 +18,7 @@ from tropc.backends.targets import Target
 from tropc.errors import TropcError
 from tropc.files import replacing
 from tropc.ir.training import ENTRY_POINT, Variant
-from tropc.runtime.local import Library
+from tropc.runtime.library import Library
 
 FOLDER_VARIABLE = "TROPC_CACHE_DIR"
 

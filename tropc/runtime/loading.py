@@ -8,7 +8,8 @@ from tropc.runtime import host
 from tropc.runtime.cuda import images
 from tropc.runtime.cuda.device import CudaDevice, GpuError
 from tropc.runtime.cuda.network import CudaNetwork
-from tropc.runtime.local import Library, LocalDevice
+from tropc.runtime.library import Library
+from tropc.runtime.local import local_device
 from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
 from tropc.runtime.network import Network
 from tropc.runtime.status import Status
@@ -54,7 +55,7 @@ def load(
 ) -> Network:
     """Load the folder that `tropc compile` wrote.
 
-    `threads` share out the samples of a batch on a CPU. `device` is one of `DEVICES`; by default, "local"
+    `threads` share the work of each call on a CPU. `device` is one of `DEVICES`; by default, "local"
     if this machine can run the bundle, else "emulator". In those two, a CUDA bundle gives a `CudaNetwork`, on
     GPU number `gpu` or 0.
     """
@@ -85,7 +86,7 @@ def load(
     if not runs_here or device == "emulator":
         return _emulated(bundle, manifest, library, threads)
     if not is_cuda:
-        return Network(manifest, LocalDevice(manifest, library), "local", threads)
+        return Network(manifest, local_device(bundle, manifest, library, threads), "local", threads)
     try:
         return CudaNetwork(
             manifest, CudaDevice(manifest, Library(manifest.library, library), gpu or 0), "local"

@@ -1,67 +1,94 @@
-"""The `local` device: the library, loaded into this process."""
+"""The `local` device: the library, loaded into this process. Its calls release the GIL."""
 
-import ctypes
 import os
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from os import PathLike
 
 import numpy as np
 
-from tropc.errors import TropcError
-from tropc.runtime.manifest import Manifest
-
-_CLOSE_ON_EXEC = 1
-
-_borrow: Callable[..., ctypes.c_char] = ctypes.c_char.from_buffer
-_addressof = ctypes.addressof
-
-
-def address_of(array: np.ndarray) -> int:
-    try:
-        return _addressof(_borrow(array))  # several times quicker than array.ctypes, but needs writable bytes
-    except (TypeError, ValueError):
-        return array.ctypes.data
-
-
-def _unload(handle: int, descriptor: int) -> None:
-    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
-    os.close(descriptor)
-
-
-class Library:
-    """A shared library's bytes, loaded for as long as this object lives."""
-
-    def __init__(self, name: str, content: bytes) -> None:
-        # The loader caches by path, and would return the old model after a compile into the same folder.
-        # Some builds of Python, conda-forge's among them, have no os.memfd_create.
-        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
-        if descriptor < 0:
-            raise TropcError(f"cannot load {name}: {os.strerror(ctypes.get_errno())}")
-        with os.fdopen(descriptor, "wb", closefd=False) as file:
-            file.write(content)
-        try:
-            self.loaded = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-        except OSError as error:
-            os.close(descriptor)
-            raise TropcError(f"cannot load {name}: {error}") from error
-        weakref.finalize(self, _unload, self.loaded._handle, descriptor).atexit = False
+from tropc.runtime.library import Library, address_of
+from tropc.runtime.manifest import Manifest, read_intact_file
+from tropc.runtime.threads import POOL_LIBRARY, Context, Pool, arena_bytes
 
 
 class LocalDevice:
+    """Computes on the calling thread. Concurrent calls each take an arena of their own."""
+
     def __init__(self, manifest: Manifest, library: bytes) -> None:
-        self._library = Library(manifest.library, library)
-        self._run = self._library.loaded[f"{manifest.name}_run_batch"]
-        self._run.argtypes = [ctypes.c_void_p] * (2 + len(manifest.inputs) + len(manifest.outputs))
-        self._arena_bytes = manifest.arena_bytes
+        self._manifest, self._library = manifest, Library(manifest.library, library)
+        tensors = len(manifest.inputs) + len(manifest.outputs)
+        self._run = self._library.function(f"{manifest.name}_run_batch", 2 + tensors)
         self._idle_arenas: list[tuple[np.ndarray, int]] = []
 
     def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
-        """Releases the GIL. Concurrent calls each take an arena of their own."""
         try:
             arena = self._idle_arenas.pop()
         except IndexError:
-            memory = np.zeros(self._arena_bytes, np.uint8)
+            memory = np.zeros(self._manifest.arena_bytes, np.uint8)
             arena = memory, address_of(memory)
         status = self._run(arena[1], batch, *map(address_of, arrays))
         self._idle_arenas.append(arena)
         return status
+
+
+class PooledDevice(LocalDevice):
+    """Lends the bundle's pool to every call. The threads start with the first call that can use them."""
+
+    def __init__(self, manifest: Manifest, library: bytes, pool_library: bytes, threads: int) -> None:
+        super().__init__(manifest, library)
+        self._pool_library, self._threads = Library(POOL_LIBRARY, pool_library), threads
+        self._shares_a_sample = arena_bytes(manifest, self._library, 1, threads) > manifest.arena_bytes
+        self._team: tuple[Pool, list[Context]] | None = None
+
+    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        if batch == 1 and not self._shares_a_sample:
+            return LocalDevice.run(self, batch, arrays)
+        team = self._team
+        if team is None or team[0].process != os.getpid():
+            self._team = team = Pool(self._pool_library, self._threads), []
+        pool, idle = team
+        try:
+            context = idle.pop()
+        except IndexError:
+            context = Context(self._manifest, self._library, pool)
+        status = context.run(batch, arrays)
+        idle.append(context)
+        return status
+
+
+class SplittingDevice(LocalDevice):
+    """Shares out a batch from Python, for a bundle from before the pool."""
+
+    def __init__(self, manifest: Manifest, library: bytes, threads: int) -> None:
+        super().__init__(manifest, library)
+        self._threads = threads if all(tensor.batched for tensor in manifest.outputs) else 1
+
+    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        def run_samples(bounds: tuple[int, int]) -> int:
+            start, stop = bounds
+            parts = [
+                array[start * tensor.shape[0] : stop * tensor.shape[0]] if tensor.batched else array
+                for array, tensor in zip(arrays, self._manifest.inputs + self._manifest.outputs, strict=True)
+            ]
+            return LocalDevice.run(self, stop - start, parts)
+
+        if (shares := min(self._threads, batch)) == 1:
+            return super().run(batch, arrays)
+        with ThreadPoolExecutor(shares) as pool:
+            return max(
+                pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1)))
+            )
+
+
+def local_device(
+    bundle: str | PathLike[str], manifest: Manifest, library: bytes, threads: int
+) -> LocalDevice:
+    # More threads than cores would only take turns.
+    threads = min(threads, len(os.sched_getaffinity(0)))
+    if threads == 1:
+        return LocalDevice(manifest, library)
+    if POOL_LIBRARY not in manifest.files:
+        return SplittingDevice(manifest, library, threads)
+    return PooledDevice(manifest, library, read_intact_file(bundle, manifest, POOL_LIBRARY), threads)

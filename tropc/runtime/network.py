@@ -1,15 +1,14 @@
 """A loaded bundle, called like a function."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import starmap
 from typing import Any, Protocol
 
 import numpy as np
 
 from tropc.errors import TropcError
 from tropc.runtime.manifest import Manifest, Tensor
-from tropc.runtime.status import Status
+from tropc.runtime.status import MESSAGES, Status
 
 
 class IndexOutOfRangeError(TropcError):
@@ -21,11 +20,18 @@ class Device(Protocol):
         """Call the library on contiguous inputs followed by outputs, and return its status."""
 
 
+def _as_array(given: Any) -> np.ndarray:
+    if getattr(given, "requires_grad", False):
+        given = given.detach()
+    only_dlpack = hasattr(given, "__dlpack__") and not hasattr(given, "__array__")
+    return np.from_dlpack(given) if only_dlpack else np.asarray(given)
+
+
 def _conformed(given: Any, tensor: Tensor) -> np.ndarray:
     """A contiguous, aligned array of the input's type."""
     try:
-        array = np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = _as_array(given)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise TropcError(f"input {tensor.name!r} is not an array: {error}") from error
     if not np.can_cast(array.dtype, tensor.dtype):
         raise TropcError(
@@ -42,7 +48,9 @@ class Network:
         self.manifest, self.device, self.threads = manifest, device_name, threads
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self._run = device.run
-        self._pool = ThreadPoolExecutor(threads) if threads > 1 else None
+        self._input_types = [np.dtype(tensor.dtype) for tensor in self.inputs]
+        # The inputs' shapes in the last call, with its batch and its outputs' shapes and types.
+        self._last: tuple[Any, int, list[Any]] = (None, 0, [])
         # The usual call, one array in and one out at batch 1, is recognised with a few comparisons.
         self._input_shape = self._input_type = None
         if len(self.inputs) == len(self.outputs) == 1:
@@ -63,7 +71,7 @@ class Network:
                 if status := self._run(1, (x, y)):
                     self._refuse(status)
                 return y
-        results = self.run(self._in_order(arrays, named))
+        results = self.run(self._in_order(arrays, named) if named else arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _refuse(self, status: int) -> None:
@@ -73,7 +81,7 @@ class Network:
                 f"{self.device} lacks. Compile it for its target without --cpu, and not for native."
             )
         if status == Status.INDEX_OUT_OF_RANGE:
-            raise IndexOutOfRangeError("the inputs give a Gather node an index that is out of range")
+            raise IndexOutOfRangeError(MESSAGES[Status.INDEX_OUT_OF_RANGE])
         if status == Status.NAN_INPUT:
             raise TropcError(
                 f"an input holds NaN, which {self.manifest.precision} cannot stand for. "
@@ -106,27 +114,22 @@ class Network:
 
     def run(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """The call for code that handles any model: every input in order, and a list of every output."""
-        inputs = [
-            _conformed(a, tensor) for a, tensor in zip(self._in_order(arrays, {}), self.inputs, strict=True)
-        ]
-        batch = self._batch_of([array.shape for array in inputs])
-        outputs = [np.empty(tensor.shape_at(batch), tensor.dtype) for tensor in self.outputs]
-        if self._pool and batch > 1 and all(tensor.batched for tensor in self.outputs):
-            status = self._run_shared(self._pool, batch, inputs + outputs)
-        else:
-            status = self._run(batch, inputs + outputs)
-        if status:
+        if len(arrays) != len(self.inputs):
+            self._in_order(arrays, {})
+        inputs, shapes = [], []
+        for place, array in enumerate(arrays):
+            if not (
+                type(array) is np.ndarray and array.dtype is self._input_types[place] and array.flags.carray
+            ):
+                array = _conformed(array, self.inputs[place])
+            inputs.append(array)
+            shapes.append(array.shape)
+        known, batch, forms = self._last
+        if shapes != known:
+            batch = self._batch_of(shapes)
+            forms = [(tensor.shape_at(batch), np.dtype(tensor.dtype)) for tensor in self.outputs]
+            self._last = shapes, batch, forms
+        outputs = list(starmap(np.empty, forms))
+        if status := self._run(batch, inputs + outputs):
             self._refuse(status)
         return outputs
-
-    def _run_shared(self, pool: ThreadPoolExecutor, batch: int, arrays: list[np.ndarray]) -> int:
-        def run_samples(bounds: tuple[int, int]) -> int:
-            start, stop = bounds
-            parts = [
-                array[start * tensor.shape[0] : stop * tensor.shape[0]] if tensor.batched else array
-                for array, tensor in zip(arrays, self.inputs + self.outputs, strict=True)
-            ]
-            return self._run(stop - start, parts)
-
-        shares = min(self.threads, batch)
-        return max(pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1))))

@@ -1,8 +1,11 @@
-/* C99 with the atomic builtins of GCC and Clang, on POSIX threads or Windows. See tropc_pool.h. */
+/* C99, on POSIX threads with GCC or Clang, or on 64-bit Windows with any compiler. See tropc_pool.h. */
 #if !defined _WIN32 && !defined __APPLE__ && !defined _POSIX_C_SOURCE
 #define _POSIX_C_SOURCE 200809L
 #endif
 
+#ifdef __ELF__ /* even under -fvisibility=hidden */
+#pragma GCC visibility push(default)
+#endif
 #include "tropc_pool.h"
 
 #ifdef _WIN32
@@ -10,6 +13,11 @@
 
 typedef HANDLE thread, semaphore;
 #define THREAD_FUNCTION(name) DWORD WINAPI name(void *argument)
+#define LOAD(word) ((size_t)ReadAcquire64((LONG64 *)&(word)))
+#define ADD(word, amount) ((size_t)InterlockedAdd64((LONG64 *)&(word), amount))
+#define EXCHANGE(word, value) ((size_t)InterlockedExchange64((LONG64 *)&(word), (LONG64)(value)))
+#define REPLACE(word, old, new) (InterlockedCompareExchange64((LONG64 *)&(word), (LONG64)(new), (LONG64)(old)) == (LONG64)(old))
+#define RELAX() YieldProcessor()
 
 static int start(thread *t, LPTHREAD_START_ROUTINE body, void *argument) {
   return (*t = CreateThread(NULL, 0, body, argument, 0, NULL)) != NULL;
@@ -39,6 +47,17 @@ static void take(semaphore *s) { WaitForSingleObject(*s, INFINITE); }
 
 typedef pthread_t thread;
 #define THREAD_FUNCTION(name) void *name(void *argument)
+#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
+#define ADD(word, amount) __atomic_add_fetch(&(word), (size_t)(amount), __ATOMIC_SEQ_CST)
+#define EXCHANGE(word, value) __atomic_exchange_n(&(word), value, __ATOMIC_SEQ_CST)
+#define REPLACE(word, old, new) __sync_bool_compare_and_swap(&(word), old, new)
+#if defined __x86_64__ || defined __i386__
+#define RELAX() __asm__ volatile("pause")
+#elif defined __aarch64__ || defined __ARM_ARCH_7A__
+#define RELAX() __asm__ volatile("isb")
+#else
+#define RELAX()
+#endif
 
 /* The thread inherits a full mask, so that the program's signals go to its own threads. */
 static int start(thread *t, void *(*body)(void *), void *argument) {
@@ -82,22 +101,18 @@ static void take(semaphore *s) {
 #endif
 #endif
 
-#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
-#define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_SEQ_CST)
-#define ADD(word, amount) __atomic_add_fetch(&(word), amount, __ATOMIC_SEQ_CST)
-#define EXCHANGE(word, value) __atomic_exchange_n(&(word), value, __ATOMIC_SEQ_CST)
+#define STORE(word, value) ((void)EXCHANGE(word, value))
 
 /* Waking a thread takes tens of microseconds, so one stays awake across the gaps between a model's layers. */
 enum { WATCH_MICROSECONDS = 200, LOOKS_PER_YIELD = 64 };
 
-typedef struct __attribute__((may_alias)) state {
+typedef struct state {
   void (*task)(void *, size_t);
   void *data;
   size_t untaken;    /* tasks are taken from the last down to 1; the caller runs 0 */
   size_t unfinished; /* of those, plus 1 while the caller is awake */
   size_t sleepers;
-  int busy, ending;
-  size_t helpers;
+  size_t busy, ending, helpers;
   long process;
   semaphore work, done;
   thread threads[TROPC_POOL_MOST_THREADS - 1];
@@ -107,8 +122,8 @@ typedef char state_fits_in_a_pool[sizeof(state) <= sizeof(tropc_pool) ? 1 : -1];
 
 /* Lowers a count unless it is 0, and returns what it was. */
 static size_t take_one(size_t *count) {
-  size_t seen = LOAD(*count);
-  while (seen && !__atomic_compare_exchange_n(count, &seen, seen - 1, 1, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) continue;
+  size_t seen;
+  while ((seen = LOAD(*count)) && !REPLACE(*count, seen, seen - 1)) continue;
   return seen;
 }
 
@@ -119,11 +134,7 @@ static int changes_soon(size_t *word, size_t value) {
   for (int round = 0;; round++) {
     for (int look = 0; look < LOOKS_PER_YIELD; look++) {
       if (LOAD(*word) != value) return 1;
-#if defined __x86_64__ || defined __i386__
-      __asm__ volatile("pause");
-#elif defined __aarch64__ || defined __ARM_ARCH_7A__
-      __asm__ volatile("isb");
-#endif
+      RELAX();
     }
     if (!round) since = microseconds();
     else if (microseconds() - since > WATCH_MICROSECONDS) return 0;

@@ -12,7 +12,7 @@ import numpy as np
 
 from tropc.errors import TropcError
 from tropc.runtime.cuda.driver import Driver, Gpu, system_driver
-from tropc.runtime.local import Library, address_of
+from tropc.runtime.library import Library, address_of
 from tropc.runtime.manifest import Manifest
 from tropc.runtime.status import GPU_STATUSES, Status
 

@@ -18,7 +18,7 @@ from tropc.errors import TropcError
 from tropc.runtime.cuda.device import CudaDevice
 from tropc.runtime.cuda.driver import LIBRARY, Driver
 from tropc.runtime.cuda.images import KERNELS_FILE, LAUNCHER_FILE, capability, image_symbol, weights_symbol
-from tropc.runtime.local import Library
+from tropc.runtime.library import Library
 from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
 from tropc.runtime.status import Status
 from tropc.runtime.toolchain import C_SOURCES, compile_c, stub_library, write_blob, zig
