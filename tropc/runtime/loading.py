@@ -18,17 +18,27 @@ DEVICES = ("local", "emulator", "ssh://[user@]host[:port]", "adb://[serial]")
 _NO_USABLE_GPU = {Status.NO_DRIVER, Status.NO_DEVICE, Status.UNSUPPORTED_GPU}
 
 
+def _needs(bundle: str | PathLike[str], manifest: Manifest) -> str:
+    needed = "a GPU" if manifest.target == images.TARGET else manifest.instruction_sets[-1]
+    return f"{bundle} needs {manifest.architecture} {manifest.system} with {needed}"
+
+
 def _emulated(bundle: str | PathLike[str], manifest: Manifest, library: bytes, threads: int) -> Network:
-    if manifest.target == images.TARGET:
-        from tropc.runtime.cuda.emulator import EmulatedCudaDevice, emulated_library
+    try:
+        if manifest.target == images.TARGET:
+            from tropc.runtime.cuda.emulator import EmulatedCudaDevice, emulated_library
 
-        return CudaNetwork(
-            manifest, EmulatedCudaDevice(manifest, emulated_library(bundle, manifest)), "emulator"
-        )
+            device = EmulatedCudaDevice(manifest, emulated_library(bundle, manifest))
+            return CudaNetwork(manifest, device, "emulator")
 
-    from tropc.runtime.emulator import EmulatorDevice
+        from tropc.runtime.emulator import EmulatorDevice
 
-    return Network(manifest, EmulatorDevice(manifest, library), "emulator", threads)
+        return Network(manifest, EmulatorDevice(manifest, library), "emulator", threads)
+    except ModuleNotFoundError as error:  # on a board, with the loader from a bundle
+        raise TropcError(
+            f"{_needs(bundle, manifest)}, and emulating that takes the package {error.name}. "
+            "Compile the model for this machine, or install tropc."
+        ) from error
 
 
 def _remote(bundle: str | PathLike[str], manifest: Manifest, device: str, threads: int) -> Network:
@@ -77,10 +87,8 @@ def load(
         return Network(manifest, WasmDevice(manifest, library), device or "local", threads)
     runs_here = host.runs_bundle(manifest.system, manifest.architecture, manifest.instruction_sets[-1])
     if device == "local" and not runs_here:
-        needed = "a GPU" if is_cuda else manifest.instruction_sets[-1]
         raise TropcError(
-            f"{bundle} needs {manifest.architecture} {manifest.system} with {needed}, which this machine "
-            "is not. "
+            f"{_needs(bundle, manifest)}, which this machine is not. "
             f"Use --device emulator, or compile {'with another --host' if is_cuda else 'for native'}."
         )
     if not runs_here or device == "emulator":
