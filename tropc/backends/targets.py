@@ -62,11 +62,15 @@ class GpuTarget:
 
 
 AVX512 = InstructionSet(
-    "avx512", VectorUnit(64, 32, propagates_nan=False, broadcast_takes_slot=False), "x86-64-v4"
+    "avx512",
+    VectorUnit(64, 32, propagates_nan=False, broadcast_takes_slot=False, compares_integers=True),
+    "x86-64-v4",
 )
 AVX512_ZEN5 = replace(AVX512, unit=replace(AVX512.unit, spare_integer_pipes=True))
 AVX2 = InstructionSet(
-    "avx2", VectorUnit(32, 16, propagates_nan=False, broadcast_takes_slot=False), "x86-64-v3"
+    "avx2",
+    VectorUnit(32, 16, propagates_nan=False, broadcast_takes_slot=False, compares_integers=True),
+    "x86-64-v3",
 )
 SSE2 = InstructionSet("sse2", VectorUnit(16, 16, propagates_nan=False, broadcast_takes_slot=True), "x86-64")
 NEON = InstructionSet(

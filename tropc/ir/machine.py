@@ -15,6 +15,8 @@ class VectorUnit:
     broadcast_takes_slot: bool
     # Whether float add, min and max share their pipes, while integer min and max can use others too.
     spare_integer_pipes: bool = False
+    # Whether the min and max of int32 are one instruction, and on some cores quicker than those of floats.
+    compares_integers: bool = False
     # Whether LLVM orders instructions for in-order cores: it then starts a tile's adds long before its
     # comparisons, and the sums wait in registers.
     hoists_sums: bool = False
