@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tropc.backends import elementary, tir
+from tropc.backends import elementary, narrow_words, tir
 from tropc.backends.tir import Block, Expr
 from tropc.backends.vectors import Vector
 from tropc.ir.expression import CONVERSIONS, Expression, Literal, interpret
@@ -66,6 +66,10 @@ class Dialect:
     on_floats: Mapping[str, Callable[..., Vector]]
     # The same bits, between int32 and float32.
     reinterpret: Callable[[Vector, str], Vector] = Vector.reinterpret
+    # Of integers, by a divisor that is neither 0 nor -1.
+    quotient: Callable[[Vector, Vector], Vector] = operator.truediv
+    # Between floats and integers that are in range.
+    cast: Callable[[Vector, str], Vector] = Vector.cast
 
 
 def _negative(dialect: Dialect, a: Vector) -> Vector:
@@ -78,9 +82,10 @@ def _divide(dialect: Dialect, a: Vector, b: Vector) -> Vector:
     # x86 traps on a division by 0, and on the least integer divided by -1.
     by_zero = b.equals(0)
     if a.dtype.startswith("uint"):
-        return by_zero.select(0, a / by_zero.select(1, b))
+        return by_zero.select(0, dialect.quotient(a, by_zero.select(1, b)))
     negates = b.equals(-1)
-    return by_zero.select(0, negates.select(_negative(dialect, a), a / (by_zero | negates).select(1, b)))
+    quotient = dialect.quotient(a, (by_zero | negates).select(1, b))
+    return by_zero.select(0, negates.select(_negative(dialect, a), quotient))
 
 
 def _absolute(dialect: Dialect, a: Vector) -> Vector:
@@ -93,7 +98,7 @@ def _extremum(dialect: Dialect, name: str, a: Vector, b: Vector) -> Vector:
     return dialect.on_floats[name](a, b) if a.is_float else a.apply(tir.SECOND_ON_NAN[name], b)
 
 
-def _convert(a: Vector, dtype: str) -> Vector:
+def _convert(dialect: Dialect, a: Vector, dtype: str) -> Vector:
     if a.dtype == dtype:
         return a
     if dtype == "bool":
@@ -104,8 +109,8 @@ def _convert(a: Vector, dtype: str) -> Vector:
         # Out of range, LLVM's conversion is undefined. Narrow types go through int32, and wrap.
         limits = np.iinfo(dtype if np.dtype(dtype).itemsize >= 4 else "int32")
         highest = float(np.nextafter(np.float32(limits.max), np.float32(0)))
-        a = a.equals(a).select(a.clamp(limits.min, highest), 0).cast(limits.dtype.name)
-    return a.cast(dtype)
+        a = dialect.cast(a.equals(a).select(a.clamp(limits.min, highest), 0), limits.dtype.name)
+    return dialect.cast(a, dtype)
 
 
 def _on_vectors(function: Callable[..., Vector]) -> Callable[..., Vector]:
@@ -143,7 +148,7 @@ def _functions(dialect: Dialect) -> dict[str, Callable[..., Vector]]:
         "and": operator.and_,
         "or": operator.or_,
         "not": operator.invert,
-        **{f"to_{dtype}": partial(_convert, dtype=dtype) for dtype in CONVERSIONS},
+        **{f"to_{dtype}": partial(_convert, dialect, dtype=dtype) for dtype in CONVERSIONS},
     }
     return {name: _on_vectors(function) for name, function in table.items()}
 
@@ -162,9 +167,20 @@ def compute_in(
             return literal.value
         return Vector(block, tir.splat(tir.constant(literal.value, literal.dtype), lanes))
 
-    vectors = [_convert(Vector(block, expr), dtype.name) for expr, dtype in operands]
+    vectors = [_convert(dialect, Vector(block, expr), dtype.name) for expr, dtype in operands]
     result = interpret(expression, vectors, literal, _functions(dialect))
-    return _convert(result, tir.stored_type(np.dtype(result.dtype)))
+    return _convert(dialect, result, tir.stored_type(np.dtype(result.dtype)))
+
+
+def _quotient(unit: VectorUnit, a: Vector, b: Vector) -> Vector:
+    return a / b if np.iinfo(a.dtype).bits <= unit.divides_bits else narrow_words.quotient(a, b)
+
+
+def _cast(unit: VectorUnit, a: Vector, dtype: str) -> Vector:
+    types = a.dtype, dtype
+    if "float32" not in types or all(8 * np.dtype(each).itemsize <= unit.converts_bits for each in types):
+        return a.cast(dtype)
+    return narrow_words.long_to_float(a) if dtype == "float32" else narrow_words.float_to_long(a, dtype)
 
 
 def _llvm_dialect(unit: VectorUnit) -> Dialect:
@@ -182,7 +198,7 @@ def _llvm_dialect(unit: VectorUnit) -> Dialect:
         "erf": elementary.erf,
         "power": elementary.power,
     }
-    return Dialect(_wrapping, on_floats)
+    return Dialect(_wrapping, on_floats, quotient=partial(_quotient, unit), cast=partial(_cast, unit))
 
 
 def compute(

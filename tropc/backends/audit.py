@@ -1,7 +1,7 @@
 """Read a linked library's machine code, and find every instruction that might multiply."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,11 +69,24 @@ class Audit:
         return f"{name}: {counts or 'calls ' + ', '.join(sorted(found.callees))}"
 
 
+def _instructions(
+    audit: FunctionAudit, stretch: Stretch, architecture: Architecture
+) -> Iterator[tuple[str, str]]:
+    """Constants are skipped, as long as the code before them cannot run on into them."""
+    for number, (address, code) in enumerate(stretch.runs()):
+        decoded = list(architecture.decode(code, address))
+        yield from decoded
+        last = next((" ".join(each) for each in reversed(decoded) if each[0] != "nop"), "")
+        is_safe = architecture.leaves and architecture.leaves.fullmatch(last)
+        if number < len(stretch.pools) and (code or not number) and not is_safe:
+            audit.unknown["constants that may be run"] += 1
+
+
 def _examine(
     audit: FunctionAudit, stretch: Stretch, architecture: Architecture, entries: dict[int, str]
 ) -> None:
     may_call_out = stretch.function == CALLS_PARALLEL_FOR
-    for mnemonic, operands in architecture.decode(stretch.code, stretch.address):
+    for mnemonic, operands in _instructions(audit, stretch, architecture):
         audit.instructions += 1
         if may_call_out and mnemonic in _CALLS and not operands.lstrip("#")[0].isdigit():
             may_call_out = False
@@ -86,7 +99,7 @@ def _examine(
             destination = int(last, 0) if last[0].isdigit() and "[" not in operands else -1
             if destination in entries:
                 audit.callees.add(entries[destination])
-            elif not 0 <= destination - stretch.address < len(stretch.code):
+            elif destination not in stretch.addresses or any(destination in pool for pool in stretch.pools):
                 audit.unknown[f"{mnemonic} to an unknown place"] += 1
 
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,13 +16,31 @@ from tropc.runtime import library_images
 
 BETWEEN_FUNCTIONS = "(between functions)"
 _ELF_MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
+_ARM_FILL = b"\0\xd4"  # what the linker puts between the objects of a 32-bit ARM file
 
 
 @dataclass(frozen=True)
 class Stretch:
+    """`pools` are the addresses within it that hold constants."""
+
     function: str
     address: int
     code: bytes
+    pools: tuple[range, ...] = ()
+
+    @property
+    def addresses(self) -> range:
+        return range(self.address, self.address + len(self.code))
+
+    def runs(self) -> Iterator[tuple[int, bytes]]:
+        """The address and code of what lies before each pool, and after the last."""
+        ends = [
+            self.address,
+            *(end for pool in self.pools for end in (pool.start, pool.stop)),
+            self.addresses.stop,
+        ]
+        for start, stop in zip(ends[::2], ends[1::2], strict=True):
+            yield start, self.code[start - self.address : stop - self.address]
 
 
 @dataclass(frozen=True)
@@ -51,17 +69,39 @@ def stretches_of(base: int, code: bytes, functions: Iterable[tuple[int, int, str
     yield Stretch(BETWEEN_FUNCTIONS, base + done, code[done:])
 
 
+def _executable(elf: ELFFile, functions: list[tuple[int, int, str]]) -> list[Stretch]:
+    return [
+        stretch
+        for section in elf.iter_sections()
+        if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
+        for stretch in stretches_of(section["sh_addr"], section.data(), functions)
+    ]
+
+
+def _arm32_code(elf: ELFFile, functions: list[tuple[int, int, str]]) -> Code:
+    """A function's address is odd if it is Thumb code. A symbol `$d` starts constants, `$a` or `$t` code."""
+    encodings = {address & 1 for address, _, _ in functions}
+    if len(encodings) > 1:
+        raise TropcError("it mixes A32 and Thumb code")
+    marks = sorted((s["st_value"], s.name[:2]) for s in symbols_of(elf, "STT_NOTYPE") if s.name[:1] == "$")
+
+    def with_pools(stretch: Stretch) -> Stretch:
+        within = [*(mark for mark in marks if mark[0] in stretch.addresses), (stretch.addresses.stop, "")]
+        pools = (range(start, stop) for (start, kind), (stop, _) in pairwise(within) if kind == "$d")
+        return replace(stretch, pools=tuple(pools))
+
+    stretches = _executable(elf, [(address & ~1, size, name) for address, size, name in functions])
+    code = [each for each in stretches if each.function != BETWEEN_FUNCTIONS or each.code.strip(_ARM_FILL)]
+    return Code("thumb" if 1 in encodings else "armv7", list(map(with_pools, code)))
+
+
 def _read_elf(library: bytes) -> list[Code]:
     try:
         elf = ELFFile(io.BytesIO(library))
         functions = [(s["st_value"], s["st_size"], s.name) for s in symbols_of(elf, "STT_FUNC")]
-        stretches = [
-            stretch
-            for section in elf.iter_sections()
-            if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
-            for stretch in stretches_of(section["sh_addr"], section.data(), functions)
-        ]
-        return [Code(_ELF_MACHINES[elf["e_machine"]], stretches)]
+        if elf["e_machine"] == "EM_ARM":
+            return [_arm32_code(elf, functions)]
+        return [Code(_ELF_MACHINES[elf["e_machine"]], _executable(elf, functions))]
     except (ELFError, KeyError) as error:
         raise TropcError(f"it is not a library that tropc wrote ({error})") from error
 

@@ -89,6 +89,22 @@ SIMD128 = InstructionSet(
     "mvp",
     ("+simd128", "+sign-ext", "+nontrapping-fptoint"),
 )
+# Cortex-A8 and A9 have no fused multiply-add and no divide.
+_NOT_IN_ARMV7 = ("-vfp4d16sp", "-fp16", "-hwdiv", "-hwdiv-arm", "-v8", "-mp")
+NEON32 = InstructionSet(
+    "neon32",
+    VectorUnit(
+        16,
+        16,
+        propagates_nan=True,
+        broadcast_takes_slot=True,
+        converts_bits=32,
+        divides_bits=0,
+        flushes_denormals=True,
+    ),
+    "generic",
+    ("+armv7-a", "+neon", *_NOT_IN_ARMV7),
+)
 
 # CPUs that get other schedules than the rest of their family.
 TUNED = {("znver5", AVX512): AVX512_ZEN5}
@@ -112,12 +128,22 @@ _INTEL_MAC = replace(
     page_size=4096,
     instruction_sets=(AVX2, SSE2),
 )
+_ARMV7 = Target(
+    "armv7",
+    "32-bit ARM Linux with NEON",
+    "armv7",
+    "arm-linux-gnueabihf",
+    65536,
+    (NEON32,),
+    misaligned_tensors="copied",
+)
 
 TARGETS = {
     target.name: target
     for target in (
         _X86,
         Target("arm", "64-bit ARM Linux", "aarch64", "aarch64-linux-gnu", 65536, (NEON,)),
+        _ARMV7,
         replace(_IOS, companions=(replace(_IOS, triple=f"{_IOS.triple}-simulator"),)),
         replace(_MACOS, companions=(_INTEL_MAC,)),
         replace(

@@ -26,6 +26,11 @@ class VectorUnit:
     # Whether one instruction shifts each lane by a count of its own, or a few do.
     shifts_by_lane: bool = True
     lane_bytes: int = 4
+    # The widest integers that one instruction converts to and from floats, and that one divides.
+    converts_bits: int = 64
+    divides_bits: int = 64
+    # Whether vector arithmetic takes denormal floats for 0.
+    flushes_denormals: bool = False
 
     @property
     def lanes(self) -> int:

@@ -11,12 +11,12 @@ from tropc.errors import TropcError
 C_SOURCES = Path(__file__).with_name("c")
 _C_FLAGS = [
     *("-std=c23", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector"),
-    *("-fno-sanitize=all", "-fno-asynchronous-unwind-tables", "-fno-jump-tables"),
+    *("-fno-sanitize=all", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-jump-tables"),
 ]
 _FREESTANDING = ("-ffreestanding", "-fno-vectorize", "-fno-slp-vectorize")
 # So that a linker can drop the entry points that go unused. LIEF cannot read such a COFF file's names.
 _SECTIONS = ("-ffunction-sections", "-fdata-sections")
-_LINKER_MACHINES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux"}
+_LINKER_MACHINES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux", "armv7": "armelf_linux_eabi"}
 
 
 def zig(*arguments: str, folder: Path) -> None:

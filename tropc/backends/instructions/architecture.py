@@ -17,6 +17,8 @@ class Architecture:
     # Only labels what is not harmless, to tell a multiply from an instruction that nobody has classified.
     multiplying: re.Pattern[str]
     branch: re.Pattern[str]
+    # Where constants lie among the code: the instructions, with their operands, that nothing runs on from.
+    leaves: re.Pattern[str] | None = None
 
 
 def any_of(words: str) -> re.Pattern[str]:
