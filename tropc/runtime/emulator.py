@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import unicorn
-from unicorn import arm64_const, x86_const
+from unicorn import arm64_const, arm_const, x86_const
 
 from tropc.errors import TropcError
 from tropc.runtime.library_images import first_image
@@ -46,6 +46,17 @@ _MACHINES = {
         arm64_const.UC_ARM64_REG_W0,
         arm64_const.UC_ARM64_REG_SP,
         arm64_const.UC_ARM64_REG_LR,
+    ),
+    "armv7": _Machine(
+        unicorn.UC_ARCH_ARM,
+        unicorn.UC_MODE_ARM,
+        arm_const.UC_CPU_ARM_CORTEX_A8,
+        [getattr(arm_const, f"UC_ARM_REG_R{n}") for n in range(4)],
+        arm_const.UC_ARM_REG_R0,
+        arm_const.UC_ARM_REG_SP,
+        arm_const.UC_ARM_REG_LR,
+        [(arm_const.UC_ARM_REG_FPEXC, 1 << 30)],  # EN, with which an operating system turns VFP and NEON on
+        word="I",
     ),
     "x86_64": _Machine(
         unicorn.UC_ARCH_X86,
