@@ -19,8 +19,9 @@ import onnx
 from numpy.typing import ArrayLike
 
 from tropc.errors import TropcError
-from tropc.frontend.importer import Importer
-from tropc.frontend.node import MAX_ELEMENTS, Node
+from tropc.frontend.importer import Importer, allowance_for
+from tropc.frontend.limits import LimitError
+from tropc.frontend.node import Node
 from tropc.frontend.shapes import InputShapes, shape_flag
 from tropc.frontend.translate.selection import slice_bounds
 from tropc.ir.expression import Literal, Operand, substitute
@@ -190,9 +191,11 @@ def import_batched(model: onnx.ModelProto, shapes: InputShapes) -> Graph:
     """The graph for one sample, with the ports that carry the batch marked."""
     flags = " ".join(shape_flag(name, shapes.sample[name]) for name in sorted(shapes.batched))
     remedy = f"Fix the batch size, for example with {flags}"
-    one, many = Importer(model), Importer(model, _PROBE_BATCH * MAX_ELEMENTS)
+    one, many = (Importer(model, allowance_for(model, batch)) for batch in (1, _PROBE_BATCH))
     try:
         graph = one.run(shapes.sample)
+    except LimitError:
+        raise
     except TropcError as error:
         with suppress(TropcError):  # as after a bare `squeeze()`, which also drops a batch of one
             many.run(shapes.at_batch(_PROBE_BATCH))

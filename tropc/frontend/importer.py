@@ -8,7 +8,9 @@ import onnx
 from onnx import numpy_helper
 
 from tropc.errors import TropcError
-from tropc.frontend.node import MAX_ELEMENTS, OPERATORS, Node, check_size, describe, node_name
+from tropc.frontend import limits
+from tropc.frontend.loading import stored_bytes
+from tropc.frontend.node import OPERATORS, Node, describe, node_name
 from tropc.frontend.operators import DOMAIN, VERSION, domain_of, opset_versions
 from tropc.frontend.translate import translate
 from tropc.frontend.translate.constants import SHAPE_READERS, is_foldable
@@ -58,11 +60,15 @@ def _initializer(tensor: onnx.TensorProto) -> Value:
         raise TropcError(f"initializer {tensor.name!r} is damaged: {error}") from error
 
 
+def allowance_for(model: onnx.ModelProto, batch: int = 1) -> limits.Allowance:
+    return limits.Allowance(stored_bytes(model), batch * limits.MAX_ELEMENTS)
+
+
 class Importer:
     """Goes on past what it refuses, so that nobody has to find problems one compile at a time."""
 
-    def __init__(self, model: onnx.ModelProto, size_limit: int = MAX_ELEMENTS) -> None:
-        self._graph, self._opset, self._size_limit = model.graph, _standard_opset(model), size_limit
+    def __init__(self, model: onnx.ModelProto, allowance: limits.Allowance) -> None:
+        self._graph, self._opset, self._allowance = model.graph, _standard_opset(model), allowance
         self._values = {tensor.name: _initializer(tensor) for tensor in model.graph.initializer}
         self._lost: set[str] = set()  # what refused nodes, and the nodes after them, would have defined
         self._variable: set[str] = set()  # what depends on run-time data, whether lost or not
@@ -72,6 +78,7 @@ class Importer:
 
     def run(self, shapes: Mapping[str, Shape]) -> Graph:
         types = {info.name: type_name(info.type.tensor_type.elem_type) for info in self._graph.input}
+        limits.check_count(len(shapes) + len(self._graph.output), limits.MAX_PORTS, "inputs and outputs")
         inputs = [port for name, shape in shapes.items() for port in self._input(name, shape, types[name])]
         protos = _needed_nodes(self._graph)
         for proto, name in zip(protos, _layer_names(protos), strict=True):
@@ -97,7 +104,8 @@ class Importer:
                 yield Port(name, value)
 
     def _accepts_port(self, port: str, shape: Shape, dtype: str) -> bool:
-        check_size(shape, port, self._size_limit)
+        limits.check_rank(shape, port)
+        limits.check_size(shape, port, self._allowance.elements)
         if dtype not in DTYPES:
             self._refusals.append(f"{port} is {dtype}; export the model with float32, integers or bool")
         return dtype in DTYPES
@@ -122,9 +130,13 @@ class Importer:
             return
         try:
             inputs = [self._lookup(each, describe(proto)) if each else None for each in proto.input]
-            node = Node(proto, name, self._opset, inputs, self._size_limit)
+            for value in filter(None, inputs):
+                limits.check_rank(value.shape, f"{describe(proto)}: input {value.name!r}")
+            node = Node(proto, name, self._opset, inputs, self._allowance)
             self._values.update(zip(proto.output, translate(node), strict=False))
             self.nodes.append(node)
+        except limits.LimitError:
+            raise
         except TropcError as refusal:
             self._refusals.append(str(refusal))
             self._lost.update(outputs)
@@ -142,4 +154,4 @@ class Importer:
 
 
 def import_graph(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Graph:
-    return Importer(model).run(shapes)
+    return Importer(model, allowance_for(model)).run(shapes)

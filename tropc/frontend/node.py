@@ -10,13 +10,17 @@ import numpy as np
 import onnx
 
 from tropc.errors import TropcError
+from tropc.frontend.limits import Allowance, check_size
 from tropc.frontend.operators import DOMAIN, SIGNATURES
 from tropc.ir.builder import Builder
 from tropc.ir.expression import DTYPES
 from tropc.ir.operations import (
     FLOAT32,
+    Contraction,
+    Convolution,
     Elementwise,
     Operation,
+    Reduce,
     Reducer,
     Reshape,
     Restride,
@@ -25,8 +29,7 @@ from tropc.ir.operations import (
     identity_of,
 )
 
-# Kernels index with 32 bits, and a padded or packed copy is larger than its tensor.
-MAX_ELEMENTS = 2**28
+INDEX_BYTES = 8  # of an element of a table, while it is made
 FLOATS = ("float32",)
 INTEGERS = tuple(name for name in DTYPES if "int" in name)
 
@@ -35,12 +38,6 @@ Attribute = onnx.AttributeProto
 
 class UnsupportedError(TropcError):
     """The node is valid ONNX, so it can still be evaluated if its inputs are constants."""
-
-
-def check_size(shape: Sequence[int], what: str, limit: int = MAX_ELEMENTS) -> None:
-    # NumPy cannot make even an empty array whose other sizes are huge.
-    if math.prod(int(extent) or 1 for extent in shape) > limit:
-        raise TropcError(f"{what} has shape {list(shape)}, but a tensor may hold at most {limit:,} elements")
 
 
 def describe(proto: onnx.NodeProto) -> str:
@@ -53,10 +50,15 @@ def node_name(proto: onnx.NodeProto) -> str:
 
 class Node(Builder):
     def __init__(
-        self, proto: onnx.NodeProto, name: str, opset: int, inputs: Sequence[Value | None], size_limit: int
+        self,
+        proto: onnx.NodeProto,
+        name: str,
+        opset: int,
+        inputs: Sequence[Value | None],
+        allowance: Allowance,
     ) -> None:
         super().__init__(name, proto.op_type, next(filter(None, proto.output)))
-        self.proto, self.opset, self.inputs, self.size_limit = proto, opset, inputs, size_limit
+        self.proto, self.opset, self.inputs, self.allowance = proto, opset, inputs, allowance
 
     @cached_property
     def schema(self) -> onnx.defs.OpSchema:
@@ -67,7 +69,11 @@ class Node(Builder):
         raise error(f"{describe(self.proto)}: {problem}")
 
     def check_size(self, shape: Sequence[int], what: str = "the output") -> None:
-        check_size(shape, f"{describe(self.proto)}: {what}", self.size_limit)
+        check_size(shape, f"{describe(self.proto)}: {what}", self.allowance.elements)
+
+    def spend(self, *, memory: int = 0, steps: int = 0) -> None:
+        """Call it before making a table, or computing on constants."""
+        self.allowance.spend(describe(self.proto), memory=memory, steps=steps)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """If the node does not set it: the default of its opset, or else `default`."""
@@ -138,12 +144,33 @@ class Node(Builder):
     def emit(
         self, cls: type[Operation], shape: Sequence[int], dtype: np.dtype = FLOAT32, **fields: Any
     ) -> Value:
-        inputs = cls(name=self.name, kind=self.kind, output=Value("", ()), **fields).inputs
-        is_constant = 0 in shape or all(value.data is not None for value in inputs)
+        op = cls(name=self.name, kind=self.kind, output=Value("", tuple(map(int, shape)), dtype), **fields)
+        is_constant = 0 in shape or all(value.data is not None for value in op.inputs)
         # Views and broadcasts may never be stored, since lifting and fusion remove them.
         if is_constant or cls not in (Restride, Reshape, Transpose, Elementwise):
             self.check_size(shape)
+        if is_constant and op.output.size:
+            self._spend_on_folding(op)
         return super().emit(cls, shape, dtype, **fields)
+
+    def _spend_on_folding(self, op: Operation) -> None:
+        size, memory = op.output.size, op.output.nbytes
+        match op:
+            case Restride() | Transpose():
+                self.allowance.check_bytes(memory, describe(self.proto))
+            case Reshape():
+                assert op.x.data is not None
+                self.spend(memory=0 if op.x.data.flags.c_contiguous else memory)
+            case Convolution():
+                steps = size * op.channels * op.taps
+                windows = steps * op.groups // op.output.shape[1]
+                self.spend(memory=memory + windows * op.x.dtype.itemsize, steps=steps)
+            case Contraction():
+                self.spend(memory=memory, steps=size * op.channels)
+            case Reduce():
+                self.spend(memory=memory, steps=math.prod(op.domain))
+            case _:
+                self.spend(memory=memory, steps=size)
 
     def full(self, shape: Sequence[int], number: float, dtype: np.dtype) -> Value:
         return self.expand(self.array(number, dtype), shape)
@@ -151,6 +178,7 @@ class Node(Builder):
     def positions(self, x: Value, axis: int) -> Value:
         """0, 1, 2... along an axis of `x`, as int32 that broadcasts against it."""
         self.check_size(x.shape[axis : axis + 1], "one axis")
+        self.spend(memory=INDEX_BYTES * x.shape[axis])
         return self.array(np.arange(x.shape[axis]).reshape(-1, *[1] * (len(x.shape) - axis - 1)), np.int32)
 
     def reduce(self, x: Value, reducer: Reducer, axes: Sequence[int], *, keep_axes: bool = False) -> Value:

@@ -107,19 +107,19 @@ def _bare_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> list
     defined = {(f.name, f.overload) for f in model.functions if f.domain == DOMAIN}
     return [
         node
-        for node in _walk(nodes)
+        for node in walk(nodes)
         if node.domain == DOMAIN
         and node.op_type in SIGNATURES
         and (node.op_type, node.overload) not in defined
     ]
 
 
-def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
             for graph in (attribute.g, *attribute.graphs):
-                yield from _walk(graph.node)
+                yield from walk(graph.node)
 
 
 def inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -127,7 +127,7 @@ def inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     # ONNX's inliner ignores a function's default attributes, so every call first spells them out.
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
-        for call in _walk(nodes):
+        for call in walk(nodes):
             given = {attribute.name for attribute in call.attribute}
             own = defaults.get((call.domain, call.op_type, call.overload), ())
             call.attribute.extend(attribute for attribute in own if attribute.name not in given)

@@ -1,5 +1,7 @@
 """Operators whose results are known at compile time."""
 
+import math
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -21,7 +23,6 @@ def is_foldable(proto: onnx.NodeProto) -> bool:
 
 
 def _check_output_sizes(node: Node, feeds: dict[str, np.ndarray]) -> None:
-    """A few bytes of a file can ask for any amount of memory."""
     types = {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(data.dtype), data.shape)
         for name, data in feeds.items()
@@ -32,7 +33,14 @@ def _check_output_sizes(node: Node, feeds: dict[str, np.ndarray]) -> None:
     opsets = [helper.make_opsetid("", node.opset)]
     inferred = onnx.shape_inference.infer_node_outputs(node.schema, node.proto, types, settings, None, opsets)
     for output in inferred.values():
-        node.check_size([dim.dim_value for dim in output.tensor_type.shape.dim])
+        tensor = output.tensor_type
+        # A size that depends on the values, as NonZero's does, is at most that of an input.
+        unknown = max((data.size for data in feeds.values()), default=0)
+        known = [dim.dim_value for dim in tensor.shape.dim if dim.HasField("dim_value")]
+        node.check_size(known)
+        if tensor.elem_type:
+            size = math.prod(known) * (unknown if len(known) < len(tensor.shape.dim) else 1)
+            node.spend(memory=size * helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize)
 
 
 def evaluate(node: Node) -> list[Value]:

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tropc.frontend.node import Attribute, Node, operator
+from tropc.frontend.node import INDEX_BYTES, Attribute, Node, operator
 from tropc.frontend.translate.formulas import X, Y, add
 from tropc.ir.operations import Value
 
@@ -124,6 +124,7 @@ def _overwrite(node: Node, x: Value, coordinates: Sequence[np.ndarray], updates:
     if updates.shape != (*places.shape, *rest):
         node.refuse(f"updates of shape {list(updates.shape)} do not fit the indices")
     node.check_size(x.shape)
+    node.spend(memory=INDEX_BYTES * x.size)
     sources = np.arange(count)
     sources[places.ravel()] = count + np.arange(places.size)
     both = node.concat([node.reshape(x, [count, *rest]), node.reshape(updates, [places.size, *rest])], 0)

@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from tropc.frontend.node import FLOATS, Attribute, Node, operator
+from tropc.frontend.node import FLOATS, INDEX_BYTES, Attribute, Node, operator
 from tropc.frontend.translate.formulas import X, Y, add, convert, divide
 from tropc.frontend.translate.reductions import mean, norm, position_of
 from tropc.frontend.translate.windows import WINDOW_ATTRIBUTES, Window, read_windows, sizes, slide
@@ -29,6 +29,7 @@ def _indices(node: Node, windows: Sequence[Window], taps: Value, largest: Value)
     batch, channels, *extents = node.tensor(0).shape
     area, units = math.prod(extents), [1] * len(extents)
     node.check_size(node.tensor(0).shape, "the input")
+    node.spend(memory=INDEX_BYTES * math.prod(node.tensor(0).shape[2:]))
     # Padding gets the highest position, so that it never wins a tie.
     positions = slide(node, node.array(np.arange(area).reshape(extents), np.int32), windows, area - 1, 0)
     extreme = node.reshape(largest, [*largest.shape, *units])
@@ -76,6 +77,7 @@ def average_pool(node: Node) -> Value:
         )
     taps = slide(node, node.tensor(0), windows, 0.0)
     total = node.reduce(taps, "sum", _last_axes(taps, len(windows)))
+    node.spend(memory=INDEX_BYTES * math.prod(window.positions for window in windows))
     counts = [_tap_counts(window, with_pads) for window in windows]
     return node.elementwise(divide(X, Y), total, node.array(reduce(np.multiply.outer, counts)))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tropc.frontend.node import Attribute, Node, UnsupportedError, operator
+from tropc.frontend.node import INDEX_BYTES, Attribute, Node, UnsupportedError, operator
 from tropc.frontend.translate.formulas import X, Y, Z, multiply, where
 from tropc.ir.operations import FLOAT32, Value
 
@@ -108,6 +108,7 @@ def _interpolate(node: Node, x: Value, axis: _Axis, coordinates: np.ndarray) -> 
     widening = max(1 / axis.scale, 1) if node.attribute("antialias") else 1
     reach = math.ceil(_RADII[node.attribute("mode")] * widening)
     node.check_size([2 * reach, axis.length], "the filter")
+    node.spend(memory=2 * INDEX_BYTES * 2 * reach * axis.length)
     indices = np.floor(coordinates) + np.arange(1 - reach, 1 + reach)[:, None]  # [tap, output]
     weights = _filter_weights(node, abs(indices - coordinates) / widening)
     if node.attribute("exclude_outside"):
@@ -153,6 +154,7 @@ def resize(node: Node) -> Value:
     is_inside = np.ones([1] * rank, bool)
     # Shrinking comes first, to keep the intermediates small. Then inner axes, whose gathers are the slowest.
     for axis in sorted(axes, key=lambda axis: (axis.length > axis.extent, -axis.index)):
+        node.spend(memory=INDEX_BYTES * max(axis.length, axis.extent))
         # Which pixel is nearest can hang on the last bit, so that is worked out as runtimes do, in float32.
         outputs = np.arange(axis.length, dtype=np.float32 if mode == "nearest" else np.float64)
         coordinates = _TRANSFORMS[transform](axis, outputs).astype(np.float64)

@@ -4,6 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from tropc.frontend.limits import MAX_PAD_REPEATS
 from tropc.frontend.node import Attribute, Node, operator
 from tropc.frontend.translate.formulas import X, Y, Z, where
 from tropc.ir.operations import Pads, Value
@@ -88,6 +89,8 @@ def pad(node: Node) -> Value:
         must_keep = int(mode != "constant" and any(pads[axis]))
         if kept[axis].stop - kept[axis].start < must_keep:
             node.refuse(f"pads {amounts} leave nothing of axis {axis} of {list(x.shape)} to pad")
+        if mode in ("reflect", "wrap") and max(pads[axis]) > MAX_PAD_REPEATS * len(kept[axis]):
+            node.refuse(f"pads {amounts} repeat axis {axis} more than {MAX_PAD_REPEATS:,} times; use Tile")
     x = node.slice(x, kept)
     if not any(map(any, pads)):
         return x
