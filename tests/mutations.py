@@ -7,7 +7,21 @@ from tests.random_layers import pick
 
 ODD_INTEGERS = (-(2**63), -(2**31), -3, -2, -1, 0, 0, 1, 1, 2, 3, 4, 5, 7, 100, 2**31, 2**63 - 1)
 ODD_FLOATS = (-np.inf, -1e30, -1.0, -0.0, 0.0, 1e-40, 0.5, 3.0, 1e30, np.inf, np.nan)
-ODD_TEXT = (b'"', b"[", b"{", b"=", b"\n", b"-", b"9" * 30, b"nan", b"1e999", b"true", b"null", b"\xff", b"\0")
+ODD_TEXT = (
+    b'"',
+    b"[",
+    b"{",
+    b"=",
+    b"\n",
+    b"-",
+    b"9" * 30,
+    b"nan",
+    b"1e999",
+    b"true",
+    b"null",
+    b"\xff",
+    b"\0",
+)
 
 
 def mutated_bytes(random, content):

@@ -9,7 +9,7 @@ from typing import Any
 from tropc.errors import TropcError
 from tropc.frontend.batching import import_batched
 from tropc.frontend.fingerprint import fingerprint
-from tropc.frontend.importer import import_graph
+from tropc.frontend.importer import allowance_for, import_graph
 from tropc.frontend.loading import read_model
 from tropc.frontend.operators import inline_other_functions
 from tropc.frontend.shapes import ShapeOption, input_shapes
@@ -48,7 +48,11 @@ def load_unfused(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
         graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
     graph = replace(graph, source_weights=fingerprint(model))
     written, collapsed = _lifted(graph), choose_cspnn_forms(graph)
-    return replace(sink_broadcasts(written if collapsed is graph else _lifted(collapsed)), written=written)
+    graph = sink_broadcasts(written if collapsed is graph else _lifted(collapsed))
+    with _naming(path):
+        values = [*(v for op in graph.operations for v in op.inputs), *(p.value for p in graph.outputs)]
+        allowance_for(model).check_constants(values)
+    return replace(graph, written=written)
 
 
 def load_graph(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tropc.cli import output
-from tropc.errors import CheckFailedError, TropcError
+from tropc.errors import OUT_OF_MEMORY, CheckFailedError, TropcError
 from tropc.formatting import printable
 from tropc.version import __version__
 
@@ -255,3 +255,6 @@ def main() -> None:
     except TropcError as error:
         print(f"tropc: {printable(str(error))}", file=sys.stderr)
         sys.exit(CHECK_FAILED if isinstance(error, CheckFailedError) else REFUSED)
+    except MemoryError:
+        print(f"tropc: {OUT_OF_MEMORY}", file=sys.stderr)
+        sys.exit(REFUSED)

@@ -33,10 +33,10 @@ def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.
     try:
         with path.open("rb") as file:
             loaded = np.load(file)
+            is_one = isinstance(loaded, np.ndarray)
+            # Only the inputs are read: the file may hold labels or objects too.
             arrays = (
-                dict(zip(names[:1], [loaded], strict=False))
-                if isinstance(loaded, np.ndarray)
-                else dict(loaded)
+                dict.fromkeys(names[:1], loaded) if is_one else {n: loaded[n] for n in names if n in loaded}
             )
     except OSError as error:
         raise TropcError(f"cannot read {path}: {error.strerror}. Give a .npy or .npz file.") from error
@@ -45,7 +45,7 @@ def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.
             f"{path} is not a whole .npy or .npz file of numbers. Save it with numpy.save."
         ) from error
     if not set(names) <= set(arrays):
-        held = "one array" if isinstance(loaded, np.ndarray) else list(arrays)
+        held = "one array" if is_one else loaded.files
         raise TropcError(
             f"{path} holds {held}, but the model's inputs are {names}. Save an .npz with those keys."
         )

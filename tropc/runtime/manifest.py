@@ -111,7 +111,7 @@ def read_manifest_fields(folder: str | PathLike[str]) -> dict[str, Any]:
             f"{folder} is not a bundle: cannot read {FILE_NAME} ({error.strerror}). "
             "Give the folder that `tropc compile` wrote."
         ) from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DamagedFileError(f"{path} is not valid JSON ({error}). Compile into a new folder.") from error
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise TropcError(f"{path} was not written by tropc. Give the folder that `tropc compile` wrote.")

@@ -6,6 +6,9 @@ from tropc.frontend.node import Node, Operator, UnsupportedError
 from tropc.ir.expression import DTYPES
 from tropc.ir.operations import Value
 
+# Runtimes disagree on what another value than 0 or 1 means for these.
+_SWITCHES = {"keepdims", "noop_with_empty_axes", "select_last_index", "ceil_mode", "allowzero"}
+
 
 def type_name(code: int) -> str:
     """ONNX's name for an element type. For the types that compile, it is also NumPy's."""
@@ -32,6 +35,9 @@ def check_against_schema(node: Node) -> None:
         onnx.checker.check_node(node.proto, context)
     except onnx.checker.ValidationError as error:
         node.refuse(f"it is malformed: {str(error).splitlines()[0]}")
+    for attribute in node.proto.attribute:
+        if attribute.name in _SWITCHES:
+            node.choice(attribute.name, (0, 1))
 
 
 def _check_schema_types(node: Node) -> None:
