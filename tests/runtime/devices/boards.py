@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tests.conftest import require
@@ -57,18 +58,16 @@ class Board:
             self.program("sh", f'exec {require("setpriv")} --bounding-set={dropped} /bin/sh "$@"')
 
     def runners(self):
-        """The process of each."""
-        found = []
+        """The state of each, by its process."""
+        found = {}
         for process in Path("/proc").glob("[0-9]*"):
-            try:
+            with suppress(OSError):
                 if (process / "cmdline").read_bytes().startswith(bytes(self.tmp)):
-                    found.append(int(process.name))
-            except OSError:
-                continue
+                    found[int(process.name)] = (process / "stat").read_text().rpartition(") ")[2][:1]
         return found
 
     def is_working(self):
-        return any(") R " in Path(f"/proc/{pid}/stat").read_text() for pid in self.runners())
+        return "R" in self.runners().values()
 
     def assert_clean(self):
         eventually(lambda: not self.runners())

@@ -182,7 +182,8 @@ def test_a_login_that_gives_no_shell_is_quoted(sshd, board, bundle):
 
 def test_what_a_background_job_prints_is_never_taken_for_a_result(sshd, board, bundle):
     network = load(bundle, device=sshd.address)
-    Path(f"/proc/{board.runners()[0]}/fd/1").write_text("You have new mail.\n")
+    (runner,) = board.runners()
+    Path(f"/proc/{runner}/fd/1").write_text("You have new mail.\n")
     with pytest.raises(TropcError, match="another program writes"):
         network(TROPICAL.input)
 

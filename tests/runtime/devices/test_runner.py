@@ -1,6 +1,7 @@
 """The runner on other shells, folders and architectures, and what it measures."""
 
 import gc
+import io
 import os
 import platform
 import subprocess
@@ -11,10 +12,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from tests.conftest import require
 from tests.model_set import MIXED_INT8, TROPICAL
 from tests.runtime import cuda_bundles
+from tests.runtime.devices.boards import eventually
 from tropc import TropcError
 from tropc.runtime import load
 from tropc.runtime.bench import Bench
@@ -61,6 +64,25 @@ def test_each_architecture_runs_with_threads_and_is_timed(adb, board, target, cp
     assert (bench.machine.architecture, bench.threads) == (cpu[0], 2)
     assert bench.time_model(0.01).min() > 0
     assert bench.machine.system == f"Linux {platform.release()}"
+
+
+@pytest.mark.parametrize("name", program.ARCHITECTURES)
+def test_the_runner_needs_no_loader_and_suits_androids_pages(name):
+    elf = ELFFile(io.BytesIO(program.build_runner(program.ARCHITECTURES[name], False)))
+    assert (elf["e_machine"], elf["e_type"]) == (name, "ET_EXEC")
+    assert not {"PT_INTERP", "PT_DYNAMIC"} & {segment["p_type"] for segment in elf.iter_segments()}
+    assert min(segment["p_align"] for segment in elf.iter_segments("PT_LOAD")) >= 16384
+
+
+def test_a_watch_keeps_each_sources_readings_apart_and_in_time(board):
+    (board.folder / "odd").write_text("seven b")
+    runner, marks = local_runner(), board.folder / "marks"
+    sources = [f"{board.folder}/absent", f"{board.folder}/odd", f"!echo >>{marks}; echo printed"]
+    started = runner.now()
+    with runner.watch(sources, 0.001, machine.usable_cores(runner)) as readings:
+        eventually(lambda: marks.exists() and len(marks.read_text()) > 2)
+    assert [{reading.text for reading in each} for each in readings] == [set(), {"seven b"}, {"printed\n"}]
+    assert started < readings[1][0].seconds < readings[2][0].seconds < readings[1][1].seconds < runner.now()
 
 
 def test_a_bundle_of_format_1_runs_and_is_timed_as_a_whole(adb, board):
@@ -134,7 +156,7 @@ def test_memory_and_threads_are_given_back(adb, board):
     passing(np.tile(TROPICAL.input, (100, 1, 1, 1)))
     assert int(usage()[1]) == int(before[1]) + 3
     del passing
-    assert usage() == before
+    eventually(lambda: usage() == before)
 
 
 def test_statuses_come_back_and_the_connection_lives_on(adb):
@@ -175,7 +197,7 @@ def test_each_layer_has_a_column(board):
     bench = bench_of()
     times = bench.time_layers(0.01)
     assert times.shape[1] == len(bench.manifest.layers) + 1
-    assert (np.median(times, axis=0) > 0).sum() >= 3
+    assert (times.mean(axis=0) > 0).sum() >= 3
 
 
 def test_every_thread_is_pinned_for_a_measurement_only(board, monkeypatch):

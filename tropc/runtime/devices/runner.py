@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import cycle
 
 import numpy as np
 from elftools.common.exceptions import ELFError
@@ -24,6 +25,8 @@ _Operation = IntEnum(
 )
 _REQUEST, _CALL, _PAIR = struct.Struct("<6Q"), struct.Struct("<9Q"), struct.Struct("<2q")
 _GREETING, _SEAL = struct.Struct("<7Q"), b"\x01\x06tropc\x07"
+# By the size of a word: where an ELF header has the sections' offset, entry size and count.
+_SECTION_TABLES = {4: struct.Struct("<32xI10xHH"), 8: struct.Struct("<40xQ10xHH")}
 _CLOCKS = ("__vdso_clock_gettime", "__kernel_clock_gettime")
 _NANO, _INT_BITS = 1e-9, 0xFFFFFFFF
 
@@ -63,6 +66,16 @@ def _padded(layout: struct.Struct, words: Sequence[int]) -> bytes:
 
 def _text(content: bytes | bytearray) -> str:
     return content.decode(errors="replace")
+
+
+def _logged(log: bytearray) -> Iterator[Reading]:
+    """One that failed has no text."""
+    start = 0
+    while start < len(log):
+        nanoseconds, result = _PAIR.unpack_from(log, start)
+        start, length = start + _PAIR.size, max(result, 0)
+        yield Reading(nanoseconds * _NANO, _text(log[start : start + length]))
+        start += length + -length % 8
 
 
 class Runner:
@@ -180,10 +193,8 @@ class Runner:
         """The same, for at most `most` rounds. Returns each call's seconds, in a row for each round."""
         times = self.allocate(8 * len(calls) * most)
         rounds = self._repeat(calls, seconds, most, times.address)
-        return (
-            np.frombuffer(self.read(times.address, 8 * len(calls) * rounds), "<i8").reshape(rounds, -1)
-            * _NANO
-        )
+        nanoseconds = np.frombuffer(self.read(times.address, 8 * len(calls) * rounds), "<i8")
+        return nanoseconds.reshape(rounds, -1) * _NANO
 
     def now(self) -> float:
         return self._ask(_Operation.NOW)[0] * _NANO
@@ -194,13 +205,11 @@ class Runner:
         if not base:
             return
         # Its section headers come last, within the pages that are mapped.
-        header = self.read(base, 64)
-        layout = "<32xI10xHH" if self.word.size == 4 else "<40xQ10xHH"
-        start, size, count = struct.unpack_from(layout, header)
+        layout = _SECTION_TABLES[self.word.size]
+        start, size, count = layout.unpack(self.read(base, layout.size))
+        image = io.BytesIO(self.read(base, start + size * count))
         with suppress(ELFError):
-            symbols = ELFFile(io.BytesIO(self.read(base, start + size * count))).get_section_by_name(
-                ".dynsym"
-            )
+            symbols = ELFFile(image).get_section_by_name(".dynsym")
             for symbol in symbols.iter_symbols() if symbols else ():
                 if symbol.name in _CLOCKS:
                     self._post(_Operation.USE_CLOCK, base + symbol["st_value"])
@@ -241,13 +250,7 @@ class Runner:
                 raise TropcError(f"{self.name} cannot start a thread to read its meter. Free some memory.")
             self.pin(thread, cores)
             yield readings
-            log, at, number = self._ask(_Operation.UNWATCH, prompt=True)[1], 0, 0
-        while at < len(log):
-            nanoseconds, length = _PAIR.unpack_from(log, at)
-            at += _PAIR.size
-            if length > 0:
-                readings[number % len(sources)].append(
-                    Reading(nanoseconds * _NANO, _text(log[at : at + length]))
-                )
-                at += length + -length % 8
-            number += 1
+            log = self._ask(_Operation.UNWATCH, prompt=True)[1]
+        for of_source, reading in zip(cycle(readings), _logged(log)):
+            if reading.text:
+                of_source.append(reading)
