@@ -88,11 +88,9 @@ def _write(path: Path, library: bytes) -> None:
 
 
 def _build(variant: Variant, target: Target) -> bytes:
-    # Importing TVM installs a hook that kills the program's child processes on any uncaught exception.
-    hook = sys.excepthook
-    from tropc.backends.training.kernel import build
+    with keeping_exception_hook():
+        from tropc.backends.training.kernel import build
 
-    sys.excepthook = hook
     return build(variant, target)
 
 
