@@ -54,7 +54,7 @@ def test_a_small_systems_shell_is_enough(adb, board, shell, tools):
     board.assert_clean()
 
 
-@pytest.mark.parametrize(("target", "cpu"), [("arm", A53), ("x86", OLD_X86)])
+@pytest.mark.parametrize(("target", "cpu"), [("arm", A53), ("armv7", A7), ("x86", OLD_X86)])
 def test_each_architecture_runs_with_threads_and_is_timed(adb, board, target, cpu):
     board.emulate(*cpu)
     bundle = MIXED_INT8.bundle(target)
