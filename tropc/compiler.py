@@ -9,6 +9,7 @@ from tropc.backends.accessories import accessory_files, write_accessories
 from tropc.backends.build import Built, build_for_cpu
 from tropc.backends.cuda import host as cuda_host
 from tropc.backends.cuda.build import build_for_gpu
+from tropc.backends.half_targets import with_half_arithmetic
 from tropc.backends.platforms import PLATFORMS
 from tropc.backends.selection import NATIVE, select_target
 from tropc.backends.targets import GpuTarget, Target
@@ -139,5 +140,7 @@ def compile(
     numerics = Numerics.of(precision, calibrate, input_range, mul_free)
     name = bundle_name(name, Path(model).stem)
     chosen = select_target(target, cpu, host)
+    if precision == "fp16":
+        chosen = with_half_arithmetic(chosen)
     graph, accuracy = load_approximated(model, shape, numerics)
     return write_bundle(graph, name, chosen, Path(name if output is None else output), precision, accuracy)

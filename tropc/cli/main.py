@@ -70,7 +70,7 @@ def compile_(
         str | None, typer.Option(help="Prefix of files and C symbols. By default, the file's stem.")
     ] = None,
     shape: Shape = None,
-    precision: Annotated[str, typer.Option(help="The arithmetic: fp32, int16 or int8.")] = "fp32",
+    precision: Annotated[str, typer.Option(help="The arithmetic: fp32, fp16, int16 or int8.")] = "fp32",
     calibrate: Annotated[
         Path | None,
         typer.Option(

@@ -9,7 +9,7 @@ import numpy as np
 from tropc.errors import TropcError
 from tropc.samples import Samples
 
-PRECISIONS = ("fp32", "int16", "int8")
+PRECISIONS = ("fp32", "fp16", "int16", "int8")
 InputRange = str | Sequence[float]
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

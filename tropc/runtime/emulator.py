@@ -1,4 +1,7 @@
-"""The `emulator` device: the library's own machine code, run by Unicorn on the family's oldest CPU."""
+"""The `emulator` device: the library's own machine code, run by Unicorn on the family's oldest CPU.
+
+An fp16 bundle gets Unicorn's newest, which is its only one with half arithmetic.
+"""
 
 import struct
 import threading
@@ -11,6 +14,8 @@ import unicorn
 from unicorn import arm64_const, arm_const, x86_const
 
 from tropc.errors import TropcError
+from tropc.runtime.emulated_system import answer_about_halves
+from tropc.runtime.host import HALF_SET
 from tropc.runtime.library_images import first_image
 from tropc.runtime.manifest import Manifest
 
@@ -86,7 +91,11 @@ class EmulatorDevice:
     def __init__(self, manifest: Manifest, library: bytes) -> None:
         self._manifest = manifest
         self._machine = _WINDOWS if manifest.system == "windows" else _MACHINES[manifest.architecture]
-        self._cpu = unicorn.Uc(self._machine.architecture, self._machine.mode, self._machine.model)
+        needs_halves = HALF_SET in manifest.instruction_sets
+        model = arm64_const.UC_CPU_ARM64_MAX if needs_halves else self._machine.model
+        self._cpu = unicorn.Uc(self._machine.architecture, self._machine.mode, model)
+        if needs_halves:
+            answer_about_halves(self._cpu, manifest.system)
         for register, value in self._machine.initial_registers:
             self._cpu.reg_write(register, value)
         self._lock = threading.Lock()
