@@ -14,6 +14,7 @@ import warnings
 from importlib import metadata
 from pathlib import Path
 
+from tropc.backends.exception_hook import keeping_exception_hook
 from tropc.backends.targets import Target
 from tropc.errors import TropcError
 from tropc.files import replacing
