@@ -1,6 +1,8 @@
 """From an ONNX file to a bundle."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,13 @@ from tropc.backends.accessories import accessory_files, write_accessories
 from tropc.backends.build import Built, build_for_cpu
 from tropc.backends.cuda import host as cuda_host
 from tropc.backends.cuda.build import build_for_gpu
+from tropc.backends.exception_hook import keeping_exception_hook
 from tropc.backends.half_targets import with_half_arithmetic
 from tropc.backends.platforms import PLATFORMS
 from tropc.backends.selection import NATIVE, select_target
 from tropc.backends.targets import GpuTarget, Target
 from tropc.description import describe_layers, describe_near_misses, describe_port
-from tropc.errors import CheckFailedError, TropcError
+from tropc.errors import OUT_OF_MEMORY, CheckFailedError, TropcError
 from tropc.frontend.shapes import ShapeOption
 from tropc.ir.counts import count
 from tropc.ir.graph import Graph
@@ -95,6 +98,14 @@ def _build(
     return manifest
 
 
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TropcError(f"cannot write the bundle {folder}: {error}") from error
+
+
 def write_bundle(
     graph: Graph,
     name: str,
@@ -104,16 +115,13 @@ def write_bundle(
     accuracy: dict[str, Any] | None = None,
 ) -> Manifest:
     files = [*_bundle_files(name, target), FILE_NAME]
-    try:
-        check_destination(folder, files)
-        with tempfile.TemporaryDirectory(prefix="tropc-") as work:
-            manifest = _build(graph, name, target, precision, accuracy, Path(work))
-            publish(Path(work), files, folder)
-    except OSError as error:
-        raise TropcError(f"cannot write the bundle {folder}: {error}") from error
+    with _writing(folder), tempfile.TemporaryDirectory(prefix="tropc-") as work:
+        manifest = _build(graph, name, target, precision, accuracy, Path(work))
+        publish(Path(work), files, folder)
     return manifest
 
 
+@keeping_exception_hook()
 def compile(
     model: str | PathLike[str],
     target: str = NATIVE,
@@ -142,5 +150,11 @@ def compile(
     chosen = select_target(target, cpu, host)
     if precision == "fp16":
         chosen = with_half_arithmetic(chosen)
-    graph, accuracy = load_approximated(model, shape, numerics)
-    return write_bundle(graph, name, chosen, Path(name if output is None else output), precision, accuracy)
+    folder = Path(name if output is None else output)
+    with _writing(folder):  # before the calibration, which can take minutes
+        check_destination(folder, [*_bundle_files(name, chosen), FILE_NAME])
+    try:
+        graph, accuracy = load_approximated(model, shape, numerics)
+        return write_bundle(graph, name, chosen, folder, precision, accuracy)
+    except MemoryError as error:
+        raise TropcError(f"{model}: {OUT_OF_MEMORY}") from error
