@@ -16,8 +16,9 @@ from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
 from tropc.backends.shared_loops import unit_of_work
+from tropc.backends.tap_table import TapTable
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
-from tropc.backends.word_tile import word_tile
+from tropc.backends.word_tile import takes_word_tile, word_tile
 from tropc.ir.machine import VectorUnit
 from tropc.ir.program import Nest
 from tropc.ir.view import Buffer, row_major_strides
@@ -124,10 +125,13 @@ def _prefetching(reduction: Stmt, region: Nest, weights: TirBuffer, indices: lis
     return tirx.stmt_seq(*map(with_prefetches, tirx.stmt_list(reduction)))
 
 
-def _reduction(block: Block, tile: Nest, starts: list[Expr], result: TirBuffer, unit: VectorUnit) -> Stmt:
+def _reduction(
+    block: Block, tile: Nest, starts: list[Expr], result: TirBuffer, table: TapTable | None, unit: VectorUnit
+) -> Stmt:
     """Reduces one tile into `result`. `starts` point to its operands, which are declared in `block`."""
-    if tile.is_on_words:
-        return word_tile(tile, list(map(block.memory_at, starts)), result, _unrolled_taps(tile, unit), unit)
+    if takes_word_tile(tile, unit):
+        taps = table or _unrolled_taps(tile, unit)
+        return word_tile(tile, list(map(block.memory_at, starts)), result, taps, unit)
     function = _schedule(tile, unit)
     for parameter, start in zip(function.params, [*starts, tir.address(result, 0)], strict=True):
         block.add(tirx.DeclBuffer(parameter, data=start))
@@ -143,6 +147,7 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
     outside = Block()
     target, *extras = ((view, outside.declare(view, pointers)) for view in (region.target, *region.extras))
     operands = [(view, outside.declare(view, pointers)) for view in region.reduced_views]
+    table = TapTable.for_tile(outside, tile, unit)
 
     types = [region.result_type, *(view.buffer.dtype for view in region.extras)]
 
@@ -151,7 +156,9 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
         result = block.local(rows * vectors * lanes, region.result_type.name)
         starts = [tir.address(memory, tir.position(indices, view.strides)) for view, memory in operands]
         block.add(
-            _prefetching(_reduction(block, tile, starts, result, unit), region, operands[1][1], indices)
+            _prefetching(
+                _reduction(block, tile, starts, result, table, unit), region, operands[1][1], indices
+            )
         )
 
         for row in range(rows):

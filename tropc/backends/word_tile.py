@@ -1,7 +1,8 @@
 """The register tile of a contraction on words: packed integers, or codes of shifts. See `passes/words.py`.
 
 TE cannot say that a lane holds several numbers, so this tile is built as TIR. Packed numbers keep to their
-own part of the word until the reduction ends, or until a sum would outgrow them.
+own part of the word until the reduction ends, or until a sum would outgrow them. For a WebAssembly engine,
+floats take this tile too, since TE can say neither a `TapTable` nor `_SplitRegisters`.
 """
 
 import math
@@ -12,13 +13,15 @@ from tvm import tirx
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
+from tropc.backends.tap_table import TapTable
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import INT8, INT16, INT32, Reducer, identity_of
+from tropc.ir.operations import FLOAT32, INT8, INT16, INT32, REDUCER_FUNCTION, Reducer, identity_of
 from tropc.ir.program import Nest
 from tropc.ir.view import View
 
 _STEPS = {"sum": tirx.Add, "min": tirx.Min, "max": tirx.Max}
+_Take = Callable[[Sequence[Expr], Expr], Stmt]
 # So many pairs of int8 can be summed in an int16.
 _PAIRS_IN_INT16 = 128
 
@@ -50,7 +53,9 @@ def _dot(block: Block, x: Expr, w: Expr) -> Expr:
 class _Registers:
     """One vector for each cell of the tile, which starts as the reducer's identity."""
 
-    def __init__(self, block: Block, tile: Nest, reducer: Reducer, dtype: np.dtype) -> None:
+    def __init__(self, block: Block, tile: Nest, reducer: Reducer, dtype: np.dtype, unit: VectorUnit) -> None:
+        is_ieee = dtype == FLOAT32 and reducer != "sum" and unit.propagates_nan
+        self._step = tir.intrinsic(f"llvm.{REDUCER_FUNCTION[reducer]}") if is_ieee else _STEPS[reducer]
         rows, self._vectors, words = tile.shape[:3]
         self._lanes, self._reducer = words * 4 // dtype.itemsize, reducer
         self._memory = block.local(rows * self._vectors * self._lanes, dtype.name)
@@ -64,13 +69,60 @@ class _Registers:
         return tir.load(self._memory, self.place(cell), self._lanes)
 
     def include(self, cell: Sequence[Expr], vector: Expr) -> Stmt:
-        return tir.store(self._memory, self.place(cell), _STEPS[self._reducer](self[cell], vector))
+        return self.start(cell, self._step(self[cell], vector))
+
+    def start(self, cell: Sequence[Expr], vector: Expr) -> Stmt:
+        """In place of `include`, for a cell's first term."""
+        return tir.store(self._memory, self.place(cell), vector)
+
+
+class _SplitRegisters(_Registers):
+    """For the min or max of floats. Half of the cells compare bit patterns, on the integer pipes.
+
+    Such a cell keeps both the signed and the unsigned extreme, and one of the two is the floats' own.
+    """
+
+    def __init__(self, block: Block, tile: Nest, reducer: Reducer, dtype: np.dtype, unit: VectorUnit) -> None:
+        super().__init__(block, tile, reducer, dtype, unit)
+        self._signed, self._unsigned = (_Registers(block, tile, reducer, dtype, unit) for _ in range(2))
+        self._on_bits = math.prod(tile.shape[:2]) // 2 * self._lanes
+
+    def __getitem__(self, cell: Sequence[Expr]) -> Expr:
+        from_bits = self._step(self._signed[cell], self._unsigned[cell])
+        return tirx.Select(tirx.LT(self.place(cell), self._on_bits), from_bits, super().__getitem__(cell))
+
+    def start(self, cell: Sequence[Expr], vector: Expr) -> Stmt:
+        """LLVM drops whatever `__getitem__` does not read."""
+        starts = (super().start, self._signed.start, self._unsigned.start)
+        return tirx.stmt_seq(*(start(cell, vector) for start in starts))
+
+    def include(self, cell: Sequence[Expr], vector: Expr) -> Stmt:
+        def on_bits(registers: _Registers, reducer: str, dtype: str) -> Stmt:
+            patterns = (_as(each, np.dtype(dtype)) for each in (registers[cell], vector))
+            return registers.start(cell, _as(_STEPS[reducer](*patterns), FLOAT32))
+
+        return tirx.stmt_seq(
+            super().start(cell, self._step(super().__getitem__(cell), vector)),
+            on_bits(self._signed, self._reducer, "int32"),
+            on_bits(self._unsigned, "min" if self._reducer == "max" else "max", "uint32"),
+        )
+
+
+def takes_word_tile(tile: Nest, unit: VectorUnit) -> bool:
+    return tile.is_on_words or (unit.hoists_loads and not (tile.careful or tile.scale))
 
 
 def word_tile(
-    tile: Nest, memory: Sequence[TirBuffer], result: TirBuffer, unrolled_taps: int, unit: VectorUnit
+    tile: Nest,
+    memory: Sequence[TirBuffer],
+    result: TirBuffer,
+    taps: TapTable | int,
+    unit: VectorUnit,
 ) -> Stmt:
-    """`tile` is [rows, vectors, lanes, *channels, *taps], and `memory` starts at its x and at its w."""
+    """`tile` is [rows, vectors, lanes, *channels, *taps], and `memory` starts at its x and at its w.
+
+    `taps` is their table, or how many of their axes to unroll.
+    """
     arithmetic, packed, outer = tile.arithmetic, tile.arithmetic.packed, Block()
     word_type = tile.x.buffer.dtype
     term_type = packed if packed and arithmetic.combine == "add" else word_type
@@ -86,11 +138,11 @@ def word_tile(
 
         return tir.unrolled(tile.shape[:2], one)
 
-    def term(block: Block, index: list[Expr]) -> Expr:
+    def term(block: Block, operands: Sequence[TirBuffer], index: list[Expr]) -> Expr:
         def load(view: View, start: TirBuffer) -> Expr:
             return block.bind(tir.load(start, tir.position(index, view.strides), unit.lanes, view.strides[2]))
 
-        x, w = map(load, (tile.x, tile.w), memory)
+        x, w = map(load, (tile.x, tile.w), operands)
         if arithmetic.product:
             return compute(block, arithmetic.product, [(x, word_type), (w, INT32)], unit.lanes, unit)
         if packed:
@@ -100,24 +152,38 @@ def word_tile(
         )
 
     def over_taps(registers: _Registers, channel: list[Expr], dtype: np.dtype) -> Stmt:
-        def one_tap(tap: list[Expr]) -> Stmt:
+        def one_tap(operands: Sequence[TirBuffer], at: list[Expr], take: _Take = registers.include) -> Stmt:
             return each_cell(
-                lambda block, cell: registers.include(
-                    cell, _pairs_reduced(block, term(block, [*cell, 0, *channel, *tap]), "sum", dtype)
+                lambda block, cell: take(
+                    cell, _pairs_reduced(block, term(block, operands, [*cell, 0, *at]), "sum", dtype)
                 )
             )
 
-        rolled = len(tile.taps) - unrolled_taps
+        if isinstance(taps, TapTable):
+            # A window that starts from its first tap saves one comparison.
+            first = [one_tap(memory, channel, registers.start)] if tile.has_two_stages else []
+            starts = [
+                tir.address(start, tir.position(channel, view.strides[3:]))
+                for view, start in zip((tile.x, tile.w), memory, strict=True)
+            ]
+            return tirx.stmt_seq(*first, taps.walk(starts, len(first), lambda moved: one_tap(moved, [])))
+        rolled = len(tile.taps) - taps
         return tir.loops(
             tile.taps[:rolled],
-            lambda slow: tir.unrolled(tile.taps[rolled:], lambda fast: one_tap(slow + fast)),
+            lambda slow: tir.unrolled(
+                tile.taps[rolled:], lambda fast: one_tap(memory, channel + slow + fast)
+            ),
         )
+
+    def busiest_registers(block: Block, reducer: Reducer, dtype: np.dtype) -> _Registers:
+        splits = unit.spare_integer_pipes and dtype == FLOAT32 and reducer != "sum"
+        return (_SplitRegisters if splits else _Registers)(block, tile, reducer, dtype, unit)
 
     def one_channel(channel: list[Expr]) -> Stmt:
         if not tile.has_two_stages:
             return over_taps(totals, channel, total_type)
         block = Block()
-        windows = _Registers(block, tile, arithmetic.window, term_type)
+        windows = busiest_registers(block, arithmetic.window, term_type)
         block.add(over_taps(windows, channel, term_type))
         block.add(
             each_cell(
@@ -132,7 +198,9 @@ def word_tile(
         start = tir.position(cell, [tile.shape[1] * unit.lanes, unit.lanes])
         return tir.store(result, start, _pairs_reduced(block, totals[cell], arithmetic.channel, word_type))
 
-    is_one_window = bool(tile.taps) and not tile.has_two_stages
-    totals = _Registers(outer, tile, arithmetic.window if is_one_window else arithmetic.channel, total_type)
+    if tile.has_two_stages:
+        totals = _Registers(outer, tile, arithmetic.channel, total_type, unit)
+    else:
+        totals = busiest_registers(outer, arithmetic.window if tile.taps else arithmetic.channel, total_type)
     outer.add(tir.loops(tile.channels, one_channel), each_cell(finish))
     return outer.finish()
