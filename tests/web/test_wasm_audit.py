@@ -94,9 +94,8 @@ def test_a_planted_instruction_fails_the_audit(bundle_copy, mnemonic):
     bundle = bundle_copy("wasm")
     module, add = (bundle / "net.wasm").read_bytes(), bytes.fromhex("fde401")
     victim, code = next((name, code) for name, code in functions_of(module) if add in code)
-    (bundle / "net.wasm").write_bytes(
-        module.replace(code, code.replace(add, bytes.fromhex(PLANTED[mnemonic]), 1))
-    )
+    planted = code.replace(add, bytes.fromhex(PLANTED[mnemonic]), 1)
+    (bundle / "net.wasm").write_bytes(module.replace(code, planted, 1))
     assert audit_bundle(bundle)["failures"] == [f"{victim}: 1 x {mnemonic}"]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tropc.backends.targets import InstructionSet
-from tropc.ir.program import Kernel, Program, kernels_of
+from tropc.ir.program import Kernel, Nest, Program, kernels_of
 from tropc.ir.view import Buffer, Storage, View
 
 
@@ -17,6 +17,17 @@ def _on_parameters(kernel: Kernel) -> Kernel:
 
     parts = tuple(part.with_views(list(map(relative, part.views))) for part in kernel.parts)
     return Kernel(parts, kernel.reports_to and "any", tasks=kernel.tasks)
+
+
+def _builder(kernel: Kernel, instruction_set: InstructionSet) -> InstructionSet:
+    """The set that holds the kernel's code."""
+    is_fast_tropical = any(
+        isinstance(part, Nest)
+        and part.arithmetic.combine == "add"
+        and not (part.is_on_words or part.careful or part.scale)
+        for part in kernel.parts
+    )
+    return instruction_set if is_fast_tropical else instruction_set.base or instruction_set
 
 
 class Symbols:
@@ -38,7 +49,11 @@ class Symbols:
         return self._numbers[id(kernel)]
 
     def of(self, kernel: Kernel, instruction_set: InstructionSet) -> str:
-        return self._symbol(self.number(kernel), instruction_set)
+        return self._symbol(self.number(kernel), _builder(kernel, instruction_set))
 
     def functions(self, instruction_set: InstructionSet) -> dict[str, Kernel]:
-        return {self._symbol(number, instruction_set): kernel for number, kernel in self._functions.items()}
+        return {
+            self._symbol(number, instruction_set): kernel
+            for number, kernel in self._functions.items()
+            if _builder(kernel, instruction_set) == instruction_set
+        }

@@ -35,7 +35,7 @@ class TapTable:
         return cls(block, tile) if unit.hoists_loads and math.prod(tile.taps) in _TAP_COUNTS else None
 
     def walk(self, starts: Sequence[Expr], first: int, body: Callable[[list[TirBuffer]], Stmt]) -> Stmt:
-        """From tap number `first` on. `starts` point to x and w at tap 0, and `body` gets them at each tap."""
+        """From tap number `first` on. `starts` point to x and w at tap 0, and `body` gets each tap's."""
         block = Block()
         windows, cursor = list(map(block.memory_at, starts)), block.local(1, "int32")
         block.add(tir.store(cursor, 0, tir.constant(first * len(starts), "int32")))

@@ -8,12 +8,13 @@ from tropc.ir.machine import Gpu, VectorUnit
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """One build of every kernel."""
+    """One build of every kernel. With a `base`, only of fast tropical ones on floats: it shares the rest."""
 
     name: str
     unit: VectorUnit
     llvm_cpu: str
     llvm_features: tuple[str, ...] = ()
+    base: "InstructionSet | None" = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,14 @@ SIMD128 = InstructionSet(
     "mvp",
     ("+simd128", "+sign-ext", "+nontrapping-fptoint"),
 )
+# On ARM it is the other way round. The split build is for CPUs like Zen 5, if the loader finds it quicker.
+SIMD128_ARM, SIMD128_SPLIT = (
+    replace(SIMD128, name=name, unit=unit, base=SIMD128)
+    for name, unit in (
+        ("simd128_arm", replace(SIMD128.unit, propagates_nan=True)),
+        ("simd128_split", SIMD128.unit),
+    )
+)
 # Cortex-A8 and A9 have no fused multiply-add and no divide.
 _NOT_IN_ARMV7 = ("-vfp4d16sp", "-fp16", "-hwdiv", "-hwdiv-arm", "-v8", "-mp")
 NEON32 = InstructionSet(
@@ -161,7 +170,7 @@ TARGETS = {
                 "wasm32-unknown-unknown",
                 65536,
             ),
-            (SIMD128,),
+            (SIMD128, SIMD128_ARM, SIMD128_SPLIT),
             system="web",
             threads=False,
         ),

@@ -8,7 +8,7 @@ import numpy as np
 
 from tropc.backends import glue
 from tropc.backends.platforms.linking import Linking
-from tropc.backends.targets import Target
+from tropc.backends.targets import SIMD128_SPLIT, Target
 from tropc.backends.wasm_module import custom_section
 from tropc.errors import TropcError
 from tropc.ir.expression import DTYPES
@@ -83,6 +83,7 @@ def _write_scripts(job: Linking) -> None:
             # A canvas holds its pixels in a clamped array.
             accepted_types=_ARRAY_TYPES | dict.fromkeys(("uint8", "bool"), "Uint8Array | Uint8ClampedArray"),
             alignment=ALIGNMENT,
+            split_set=job.target.instruction_sets.index(SIMD128_SPLIT),
             section=_SECTION,
             format_version=_SECTION_VERSION,
         )
@@ -96,7 +97,13 @@ def link(job: Linking) -> None:
     compile_c(job.folder, code.source, objects[0], "wasm32-freestanding")
     zig("ar", "rcsD", f"lib{job.name}.a", *objects, folder=job.folder)
     zig(
-        *("wasm-ld", "--no-entry", "--export-dynamic", "--export=__heap_base"),
+        *(
+            "wasm-ld",
+            "--no-entry",
+            "--export-dynamic",
+            "--export=__heap_base",
+            f"--export={job.name}_force_set",
+        ),
         *("--strip-debug", "--keep-section=name", "--compress-relocations"),
         # With the stack at the bottom, an overflow traps and does not reach the weights.
         *("--stack-first", "-z", f"stack-size={_STACK_BYTES}", *objects, "-o", module),
