@@ -66,9 +66,13 @@ def test_two_models_import_as_modules_and_link_into_one_program(build, tmp_path,
         *("-ffreestanding", "-fno-sanitize=all", "-c", "main.m", "-o", "main.o"),
         folder=tmp_path,
     )
+    zig(
+        "cc", "-target", triple, "-O2", "-Wall", "-Werror", "-c", str(other / "tropc_pool.c"), folder=tmp_path
+    )
     archives = [str(next(variant.glob("*.a"))) for variant in variants]
     zig(
-        *("build-exe", "-target", triple, "-fno-compiler-rt", "-fno-ubsan-rt", "main.o", *archives),
+        *("build-exe", "-target", triple, "-fno-compiler-rt", "-fno-ubsan-rt", "main.o", "tropc_pool.o"),
+        *archives,
         folder=tmp_path,
     )
     symbols = subprocess.check_output([require("llvm-nm-19"), "--defined-only", tmp_path / "main"], text=True)

@@ -12,6 +12,7 @@ import pytest
 import tropc
 from tests import model_set
 from tests.conftest import require
+from tests.embedding.programs import fine_grained
 from tests.models import parse
 from tropc.runtime import load
 from tropc.runtime.toolchain import C_SOURCES
@@ -20,17 +21,24 @@ PIPE_THROUGH = """
 #include <fcntl.h>
 #include <io.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include "net.h"
+#include "tropc_pool.h"
 
-static unsigned char arena[NET_ARENA_BYTES];
-static float x[NET_INPUT0_ELEMENTS], y[NET_OUTPUT0_ELEMENTS];
+static tropc_pool pool;
+static float x[3 * NET_INPUT0_ELEMENTS], y[3 * NET_OUTPUT0_ELEMENTS];
 
 int main(void) {
   _setmode(0, _O_BINARY);
   _setmode(1, _O_BINARY);
-  while (fread(x, sizeof x, 1, stdin))
-    if (net_run(arena, x, y) != TROPC_OK || !fwrite(y, sizeof y, 1, stdout)) return 1;
-  return 0;
+  net_context context;
+  size_t bytes = net_arena_bytes(3, 2);
+  if (!fread(x, sizeof x, 1, stdin) || tropc_pool_init(&pool, 2) != 2) return 1;
+  if (net_init(&context, malloc(bytes), bytes, 3, 2)) return 2;
+  if (net_set_parallel_for(&context, tropc_pool_run, &pool)) return 3;
+  if (net_invoke(&context, 3, (const void *[]){x}, (void *[]){y})) return 4;
+  tropc_pool_destroy(&pool);
+  return !fwrite(y, sizeof y, 1, stdout);
 }
 """
 DEEP_FRAME = """
@@ -49,10 +57,10 @@ def wine():
     with tempfile.TemporaryDirectory() as prefix:
         environment = os.environ | {"WINEPREFIX": prefix, "WINEDEBUG": "-all"}
 
-        def run(folder, source, library, given=b""):
+        def run(folder, source, others, given=b""):
             (folder / "main.c").write_text(source)
             compiler = require("x86_64-w64-mingw32-gcc")
-            subprocess.run([compiler, "-Wall", "-Werror", "main.c", library], cwd=folder, check=True)
+            subprocess.run([compiler, "-Wall", "-Werror", "main.c", *others], cwd=folder, check=True)
             # Wine's server would inherit a pipe, and hold it open for seconds.
             with (folder / "out").open("wb") as out:
                 command = [require("wine"), "a.exe"]
@@ -68,9 +76,11 @@ def wine():
 def test_the_model_set_gives_the_reference_results_under_wine(wine, tmp_path):
     """One test, since Wine takes seconds to start. The cases take the two libraries in turn."""
     for number, case in enumerate(model_set.CASES):
-        folder = shutil.copytree(case.bundle("windows"), tmp_path / str(case))
-        case.check(wine(folder, PIPE_THROUGH, ["net.lib", "libnet.a"][number % 2], case.input.tobytes()))
-    assert wine(tmp_path, DEEP_FRAME, C_SOURCES / "stack-probe.c") == b""
+        with fine_grained():
+            tropc.compile(case.file, "windows", output=tmp_path / str(case), name="net", **case.options)
+        others = ["tropc_pool.c", ["net.lib", "libnet.a"][number % 2]]
+        case.check(wine(tmp_path / str(case), PIPE_THROUGH, others, case.input.tobytes()))
+    assert wine(tmp_path, DEEP_FRAME, [C_SOURCES / "stack-probe.c"]) == b""
 
 
 def test_the_emulator_follows_the_windows_calling_convention(build):
