@@ -104,6 +104,36 @@ def random_conv(random):
     return Case("TropicalConv", operands, fed, attributes)
 
 
+def random_stencil(random):
+    """Few channels and long rows, with windows that are learned or flat, and whole, shaped or riddled."""
+    rank, window = pick(random, 1, 2, 2, 2, 3), pick(random, "min", "max")
+    group, channels, outputs = pick(random, (1, 1, 1), (1, 1, 1), (3, 1, 1), (1, 3, 5), (2, 2, 1), (1, 1, 2))
+    kernel = random.integers(1, pick(random, 4, 4, (40, 12, 5)[rank - 1]), rank)
+    dilations = random.choice([1, 1, 1, 2, 3], rank)
+    pads = random.integers(0, np.tile(kernel, 2) + 1) * pick(random, 0, 1, 1)
+    least = np.maximum(1, (kernel - 1) * dilations + 1 - pads[:rank] - pads[rank:])
+    extents = least + random.integers(0, [4, 19, pick(random, 20, 150)][-rank:])
+    attributes = {
+        "window": window,
+        "channel": pick(random, "sum", "min", "max"),
+        "strides": random.choice([1, 1, 1, 1, 2, 2, 3, 4], rank).tolist(),
+        "dilations": dilations.tolist(),
+        "pads": pads.tolist(),
+        "group": group,
+    }
+    if random.random() < 0.3:
+        attributes["pad_value"] = pick(random, 0.0, 0.0, -1.5, np.inf, -np.inf, np.nan)
+    shape = (group * outputs, channels, *kernel)
+    w = random.standard_normal(pick(random, shape, (*shape[:2], *[1] * rank)), np.float32)
+    masked = random.random(pick(random, kernel, kernel, shape)) < pick(random, 0, 0, 0.4)
+    operands = {
+        "x": random.standard_normal((pick(random, 1, 1, 2), group * channels, *extents), np.float32),
+        "w": np.where(masked, np.float32(IDENTITIES[window]), w),
+        "b": pick(random, None, random.standard_normal(len(w), np.float32)),
+    }
+    return Case("TropicalConv", operands, ["x"], attributes)
+
+
 def random_matmul(random):
     rows, depth, columns = (pick(random, 1, 2, 5, 16, 33, 70) for _ in range(3))
     a_shape, b_shape = pick(

@@ -85,8 +85,11 @@ class Calls:
         for step in steps:
             if isinstance(step, Guard):
                 flags = f"x | {int(step.x)}, w | {int(step.w)}"
-                yield f"if (tropc_sum_may_be_nan({flags})) {self._call(step.careful)}"
-                yield f"else {self._call(step.fast)}"
+                test, fast = (
+                    f"if (tropc_sum_may_be_nan({flags})) {self._call(step.careful)}",
+                    self._call(step.fast),
+                )
+                yield from (fast, test) if step.fast.reports_to else (test, f"else {fast}")
                 continue
             yield self._call(step)
             if step.refuses_nan:

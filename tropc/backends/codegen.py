@@ -13,10 +13,12 @@ from tropc.backends.map_schedule import assignment_loops
 from tropc.backends.pointer_walk import walk_pointers
 from tropc.backends.reduce_schedule import reduction_loops
 from tropc.backends.shared_loops import stretch, whole
+from tropc.backends.stencil_schedule import stencil_loops
 from tropc.backends.targets import InstructionSet
 from tropc.backends.tile_schedule import contraction_loops
 from tropc.ir.machine import VectorUnit
 from tropc.ir.program import Assignment, Kernel, Nest, Part, Reduction
+from tropc.ir.stencil import Stencil
 
 # No simplifier runs here: TVM's rewrites assume that floats are finite.
 _TO_VECTORS = tvm.transform.Sequential(
@@ -41,6 +43,8 @@ def _function(symbol: str, kernel: Kernel, unit: VectorUnit) -> Any:
             return contraction_loops(part, pointers, unit)
         if isinstance(part, Reduction):
             return reduction_loops(part, pointers, unit)
+        if isinstance(part, Stencil):
+            return stencil_loops(part, pointers, unit, report)
         assert isinstance(part, Assignment)
         return assignment_loops(part, pointers, unit, report)
 

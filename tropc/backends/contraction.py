@@ -1,52 +1,23 @@
 """What a contraction computes, as TE tensors. How it is scheduled is a separate matter."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import te, tirx
 
-from tropc.backends.tir import SECOND_ON_NAN, Expr, intrinsic, position
+from tropc.backends.extrema import COMBINE, extreme_of, reduction_step
+from tropc.backends.tir import Expr, position
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import REDUCER_FUNCTION, REDUCER_IDENTITY, Reducer
+from tropc.ir.operations import REDUCER_IDENTITY, Reducer
 from tropc.ir.program import Nest
 from tropc.ir.view import View
 
 WINDOW_BLOCK = "window"
 RESULT_BLOCK = "result"
 
-_COMBINE = {"add": tirx.Add, "multiply": tirx.Mul}
-# The share of a bunch's comparisons that best balances the pipes, measured on Zen 5.
-_INTEGER_SHARE = 0.6
-
 
 def _identity(reducer: Reducer, dtype: str) -> Expr:
     return tirx.const(REDUCER_IDENTITY[reducer], dtype)
-
-
-def _step(reducer: Reducer, unit: VectorUnit, *, may_meet_nan: bool) -> Callable[[Expr, Expr], Expr]:
-    """One step of a reduction. Where no NaN can appear, it is one instruction on every processor."""
-    name = REDUCER_FUNCTION[reducer]
-    if name in _COMBINE:
-        return _COMBINE[name]
-    return intrinsic(f"llvm.{name}") if may_meet_nan or unit.propagates_nan else SECOND_ON_NAN[name]
-
-
-def _extreme_of(values: Sequence[Expr], reducer: Reducer, unit: VectorUnit) -> Expr:
-    """The min or max of floats that are not NaN, sharing the work between float and integer pipes.
-
-    Among the bit patterns, the signed maximum is the largest float if any is positive, and the unsigned
-    minimum is if none is. So it is the larger of those two. For the smallest float, all of that is mirrored.
-    """
-    as_integers = int(len(values) * _INTEGER_SHARE) + 1
-    signed, unsigned = (tirx.Max, tirx.Min) if reducer == "max" else (tirx.Min, tirx.Max)
-    candidates = [
-        tirx.reinterpret(
-            "float32", functools.reduce(pick, [tirx.reinterpret(dtype, v) for v in values[:as_integers]])
-        )
-        for pick, dtype in ((signed, "int32"), (unsigned, "uint32"))
-    ]
-    return functools.reduce(_step(reducer, unit, may_meet_nan=False), [*candidates, *values[as_integers:]])
 
 
 def define(nest: Nest, unit: VectorUnit) -> Any:
@@ -67,9 +38,9 @@ def define(nest: Nest, unit: VectorUnit) -> Any:
     def term(indices: Sequence[Expr]) -> Expr:
         if len(nest.bunch) > 1:
             sums = [tirx.Add(read(nest.x, indices, x), read(nest.w, indices, w)) for x, w in nest.bunch]
-            return _extreme_of(sums, arithmetic.window, unit)
+            return extreme_of(sums, arithmetic, unit)
         weight, skipped = read(nest.w, indices), _identity(arithmetic.window, nest.w.buffer.dtype.name)
-        value = _COMBINE[arithmetic.combine](read(nest.x, indices), weight)
+        value = COMBINE[arithmetic.combine](read(nest.x, indices), weight)
         if nest.careful and arithmetic.masks:
             value = tirx.Select(tirx.EQ(weight, skipped), skipped, value)
         if nest.inside:
@@ -82,7 +53,7 @@ def define(nest: Nest, unit: VectorUnit) -> Any:
         return tirx.Mul(window, read(nest.scale, indices)) if nest.scale else window
 
     def reduce(reducer: Reducer, extents: Sequence[int], value: Any, *, may_meet_nan: bool) -> Expr:
-        step = _step(reducer, unit, may_meet_nan=may_meet_nan)
+        step = reduction_step(reducer, arithmetic, unit, may_meet_nan=may_meet_nan)
         axes = [te.reduce_axis((0, extent), "k") for extent in extents or (1,)]
         combiner = te.comm_reducer(lambda a, b: step(a, b), lambda dtype: _identity(reducer, str(dtype)))
         return combiner(value(axes if extents else []), axis=axes)

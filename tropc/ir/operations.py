@@ -72,6 +72,8 @@ class Arithmetic:
     masks: bool = False
     # The form of every weight, if a product is to be shifts and adds. Float weights are over 2^reach.
     powers: Powers | None = None
+    # Whether floats may be compared as integers, if no sum is NaN; see `passes/integer_order.py`.
+    orders_as_integers: bool = False
     # The last two describe operands that are encoded for a kernel; see `passes/words.py`.
     product: Expression | None = None
     packed: np.dtype | None = None

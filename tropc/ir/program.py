@@ -12,6 +12,7 @@ import numpy as np
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
 from tropc.ir.fold import Fold
 from tropc.ir.operations import FLOAT16, FLOAT32, Arithmetic, Reducer, Shape
+from tropc.ir.stencil import Stencil
 from tropc.ir.view import Buffer, View, coalesce
 
 Rewrite = Callable[[View], View]
@@ -202,7 +203,7 @@ class Nest:
         return nest.rewrite(merged.__getitem__)
 
 
-Part = Assignment | Reduction | Nest | Fold
+Part = Assignment | Reduction | Nest | Stencil | Fold
 
 
 @dataclass(frozen=True)
@@ -237,7 +238,8 @@ class Kernel:
 class Guard:
     """Runs `careful` if x + w may be NaN, else `fast`.
 
-    `x` and `w` hold what is known at compile time; earlier kernels of the layer report the rest.
+    `x` and `w` hold what is known at compile time; earlier kernels of the layer report the rest. If `fast`
+    itself reports, it runs first in any case, and `careful` may then overwrite its result.
     """
 
     x: Special

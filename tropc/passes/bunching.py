@@ -28,6 +28,7 @@ def bunch_taps(nest: Nest, unit: VectorUnit) -> Nest:
     if (
         not unit.spare_integer_pipes
         or nest.careful
+        or nest.arithmetic.orders_as_integers
         or nest.is_on_words
         or len(nest.bunch) > 1
         or nest.arithmetic.combine != "add"

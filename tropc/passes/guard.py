@@ -13,6 +13,7 @@ from tropc.ir.operations import REDUCER_IDENTITY, Contraction, Convolution, Valu
 from tropc.ir.program import Assignment, Guard, Kernel, Special, Step
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Layout
+from tropc.passes.layouts.direct import careful_stencil, live_weights
 from tropc.passes.layouts.windows import border_value, skipped_padding_matters
 from tropc.passes.placement import border_of
 
@@ -51,18 +52,41 @@ def _with_scan(kernels: list[Kernel], source: View, operand: str) -> list[Kernel
     return [Kernel((Assignment(None, IDENTITY, (source.distinct(),)),), reports_to=operand), *kernels]
 
 
+def _known_of_x(op: Contraction) -> Special:
+    if isinstance(op, Convolution) and border_of(op):
+        return _known(op.x) | Special.found_in(border_value(op))
+    return _known(op.x)
+
+
+def _stencil_steps(layout: Layout, unit: VectorUnit) -> list[Step]:
+    """The first stencil scans x as it goes, and is done again if need be."""
+    op = layout.op
+    assert isinstance(op, Convolution) and op.w.data is not None
+    x, w = _known_of_x(op), Special.found_in(live_weights(op, op.w.data))
+    steps: list[Step] = []
+    for stencil in layout.stencils:
+        fast, careful = Kernel((stencil,)), Kernel((careful_stencil(stencil),))
+        if unit.propagates_nan and not w:
+            steps.append(fast)
+        elif x.sum_may_be_nan(w):
+            steps.append(careful)
+        else:
+            steps.append(Guard(x, w, fast if steps else replace(fast, reports_to="x"), careful))
+    return steps
+
+
 def guarded_steps(layout: Layout, unit: VectorUnit) -> list[Step]:
     op = layout.op
     if layout.streams:
         return [*layout.before, Kernel(tuple(layout.streams)), *layout.after]
+    if layout.stencils:
+        return [*layout.before, *_stencil_steps(layout, unit), *layout.after]
     fast = Kernel(tuple(replace(nest, inside=None) for nest in layout.nests))
     if _fast_is_always_exact(op, unit):
         return [*layout.before, fast, *layout.after]
 
     careful = Kernel(tuple(replace(nest, careful=True) for nest in layout.nests))
-    x, w = _known(op.x), _known(op.w)
-    if isinstance(op, Convolution) and border_of(op):
-        x |= Special.found_in(border_value(op))
+    x, w = _known_of_x(op), _known(op.w)
     if x.sum_may_be_nan(w):
         return [*layout.before, careful, *layout.after]
 

@@ -31,6 +31,7 @@ from tropc.ir.view import MAX_BUFFER_ELEMENTS, Storage, View, coalesce
 from tropc.passes.gpu.contractions import fold_contraction
 from tropc.passes.gpu.operands import GpuEmitter
 from tropc.passes.guard import guarded_steps
+from tropc.passes.integer_order import mark_integer_order
 from tropc.passes.nan_check import with_nan_check
 from tropc.passes.placement import Placement, places_of_parts
 from tropc.passes.slicing import sliced_layouts
@@ -212,6 +213,8 @@ def _lower_operation(op: Operation, placement: Placement, machine: VectorUnit | 
 
 
 def lower(graph: Graph, machine: VectorUnit | Gpu) -> Program:
+    if isinstance(machine, VectorUnit) and machine.compares_integers:
+        graph = mark_integer_order(graph)
     inputs, outputs = (
         [
             (port.value, View.allocate(port.value.shape, Storage.CALLER, dtype=port.value.dtype))

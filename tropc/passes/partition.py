@@ -25,7 +25,9 @@ from tropc.ir.program import (
     usual_kernel,
     with_fields,
 )
+from tropc.ir.stencil import Stencil
 from tropc.passes.staging import assignment_cycles, floor_power_of_two
+from tropc.passes.stencil_tiling import stencil_cycles
 from tropc.passes.tiling import nest_cycles
 
 # In estimated cycles: the least work for one task, and for a thread that may have to be woken first.
@@ -48,6 +50,8 @@ class Sharing:
 def _part_cycles(part: Part, unit: VectorUnit) -> float:
     if isinstance(part, Nest):
         return nest_cycles(part, unit)
+    if isinstance(part, Stencil):
+        return stencil_cycles(part, unit)
     assert isinstance(part, Assignment | Reduction)
     vectors = part.views[0].size / unit.lanes
     arithmetic = vectors * len(set(calls(part.expression))) / 2

@@ -118,14 +118,15 @@ def _slice(op: Contraction, box: Box, placement: Placement, result: View) -> tup
 def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> tuple[Sequence[Layout], View]:
     """The layouts to run in turn, one if slicing gains nothing, and where they leave the result."""
     whole = best_layout(op, placement, unit)
-    if whole.streams or len(boxes := _boxes(op, placement[op.x])) == 1:
+    is_in_place = whole.streams or (len(whole.stencils) == 1 and not whole.before and not whole.after)
+    if is_in_place or len(boxes := _boxes(op, placement[op.x])) == 1:
         return [whole], whole.result
 
     middle = boxes[(len(boxes) - 1) // 2]
     results = (placement.destination(op.output, order) for order in output_orders(op))
     options = [(best_layout(*_slice(op, middle, placement, result), unit), result) for result in results]
     typical, result = min(options, key=lambda option: option[0].cycles)
-    allowance = _WORTH_FOR_MEMORY if whole.before or whole.after else 1
+    allowance = _WORTH_FOR_MEMORY if whole.before or whole.after or whole.stencils else 1
     if whole.cycles * allowance <= typical.cycles * result.size / typical.result.size:
         return [whole], whole.result
     return [best_layout(*_slice(op, box, placement, result), unit, like=typical) for box in boxes], result

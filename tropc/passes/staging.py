@@ -36,7 +36,7 @@ def padded_shape(shape: Sequence[int], pads: Pads) -> tuple[int, ...]:
     return tuple(before + extent + after for extent, (before, after) in zip(shape, pads, strict=True))
 
 
-def _even_runs(indices: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+def even_runs(indices: Sequence[int]) -> Iterator[tuple[int, int, int]]:
     """Cover `indices` with evenly spaced runs, as (position, count, step)."""
     position = 0
     while position < len(indices):
@@ -58,7 +58,7 @@ def _border(frame: View, pads: Pads, mode: PadMode, value: float) -> Iterator[As
                 sources = np.pad(np.arange(before, before + extent), pads[axis], mode)[start:][
                     :count
                 ].tolist()
-                for position, length, step in _even_runs(sources):
+                for position, length, step in even_runs(sources):
                     source = slab.narrow(axis, sources[position], length, step)
                     yield copy(slab.narrow(axis, start + position, length), source)
 

@@ -37,7 +37,7 @@ Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cove
 
 
 def _slots_per_term(nest: Nest, unit: VectorUnit) -> float:
-    if not nest.is_on_words:
+    if not nest.is_on_words and not nest.arithmetic.orders_as_integers:
         return 1 if nest.arithmetic.combine == "multiply" else 2 if len(nest.bunch) == 1 else BUNCHED_SLOTS
     powers = nest.arithmetic.powers
     if (
@@ -84,7 +84,7 @@ class _Problem:
             stages=2 if nest.has_two_stages else 1,
             epilogue_calls=len(calls(nest.epilogue)),
             careful=nest.careful,
-            is_on_words=nest.is_on_words,
+            is_on_words=nest.is_on_words or nest.arithmetic.orders_as_integers,
         )
 
     @property
@@ -147,7 +147,7 @@ def vector_count(elements: int, unit: VectorUnit) -> int:
     return math.ceil(elements / unit.lanes)
 
 
-def _share_rows(extent: int, most: int) -> Shares:
+def share_rows(extent: int, most: int) -> Shares:
     count = math.ceil(extent / most)
     height, taller = divmod(extent, count)
     return tuple((n, rows) for n, rows in ((taller, height + 1), (count - taller, height)) if n)
@@ -164,7 +164,7 @@ def _columns(problem: _Problem, vectors: int) -> Iterator[_Column]:
         for most in range(2, min(extent, problem.most_rows) + 1):
             # The careful kernel rarely runs, so it is kept small: one height, one vector.
             if problem.fits(most, vectors) and not (problem.careful and extent % most):
-                heights = _share_rows(extent, most)
+                heights = share_rows(extent, most)
                 cycles = sum(count * problem.tile_cycles(axis, rows, vectors) for count, rows in heights)
                 yield _Column(cycles * math.prod(outer) / extent, axis, heights)
 

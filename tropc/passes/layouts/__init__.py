@@ -8,6 +8,8 @@ Each one is a `Nest` with a different vector axis, and the copies that make that
   trailing axes may be flattened into one long run. The output is planar.
 - depthwise: groups, with input and output channels-last.
 
+A stencil is no nest: its vectors follow the rows of a planar input, which it reads in place.
+
 A matrix product is the channel-tiled case along its columns or along its rows.
 
 - streamed: for a CSPNN stage, any axis; for a matrix product with few results per row, the reduced axis.

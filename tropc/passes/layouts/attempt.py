@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Contraction
 from tropc.ir.program import Kernel, Nest, Reduction
+from tropc.ir.stencil import Stencil
 from tropc.ir.view import Storage, View
 from tropc.passes.placement import Placement, allocate_activation
 from tropc.passes.staging import Stager, copy
@@ -28,6 +29,7 @@ class Layout:
     cycles: float
     panel_width: int | None
     streams: Sequence[Reduction] = ()  # in place of the nests
+    stencils: Sequence[Stencil] = ()  # likewise, to be run one after another
 
     @property
     def weight_format(self) -> object:

@@ -13,6 +13,7 @@ from tropc.passes.layouts.channels import (
     product_layout,
     product_nest,
 )
+from tropc.passes.layouts.direct import direct_layouts
 from tropc.passes.layouts.spatial import spatial_choices, spatial_layout, with_whole_phases
 from tropc.passes.layouts.streamed import inner_product_nest, streamed_layouts
 from tropc.passes.layouts.windows import skipped_padding_matters
@@ -42,6 +43,7 @@ def layouts(
     yield channel_tiled_layout(op, attempt(op))
     if op.channels == 1 and op.groups == op.output.shape[1] > 1:
         yield depthwise_layout(op, attempt(op))
+    yield from direct_layouts(op, partial(attempt, op), unit)
     for form in (op, with_whole_phases(op)):
         if form and not skipped_padding_matters(form):
             yield from filter(None, (spatial_layout(form, attempt(form), *c) for c in spatial_choices(form)))

@@ -1,0 +1,52 @@
+"""The comparisons of a tropical kernel, in the instructions that are quickest for what they can meet."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tropc.backends import tir
+from tropc.backends.tir import SECOND_ON_NAN, Expr, intrinsic
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import REDUCER_FUNCTION, Arithmetic, Reducer
+
+COMBINE = {"add": tirx.Add, "multiply": tirx.Mul}
+# The share of a bunch's comparisons that best balances the pipes, measured on Zen 5.
+_INTEGER_SHARE = 0.6
+
+
+def _on_bits(pick: Callable[[Expr, Expr], Expr], dtype: str, values: Sequence[Expr]) -> Expr:
+    integers = [tirx.reinterpret(tir.vector_type(dtype, tir.lanes_of(value)), value) for value in values]
+    return tirx.reinterpret(values[0].ty, functools.reduce(pick, integers))
+
+
+def reduction_step(
+    reducer: Reducer, arithmetic: Arithmetic, unit: VectorUnit, *, may_meet_nan: bool
+) -> Callable[[Expr, Expr], Expr]:
+    """One step of a reduction. Where no NaN can appear, it is one instruction on every processor."""
+    name = REDUCER_FUNCTION[reducer]
+    if name in COMBINE:
+        return COMBINE[name]
+    if may_meet_nan or unit.propagates_nan:
+        return intrinsic(f"llvm.{name}")
+    if arithmetic.orders_as_integers and unit.compares_integers:
+        return lambda a, b: _on_bits(SECOND_ON_NAN[name], "int32", (a, b))
+    return SECOND_ON_NAN[name]
+
+
+def extreme_of(values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit) -> Expr:
+    """The window's min or max of floats that are not NaN, sharing the work between float and integer pipes.
+
+    Among the bit patterns, the signed maximum is the largest float if any is positive, and the unsigned
+    minimum is if none is. So it is the larger of those two. For the smallest float, all of that is mirrored.
+    """
+    step = reduction_step(arithmetic.window, arithmetic, unit, may_meet_nan=False)
+    if not unit.spare_integer_pipes or arithmetic.orders_as_integers or len(values) < 3:
+        return functools.reduce(step, values)
+    as_integers = int(len(values) * _INTEGER_SHARE) + 1
+    signed, unsigned = (tirx.Max, tirx.Min) if arithmetic.window == "max" else (tirx.Min, tirx.Max)
+    candidates = [
+        _on_bits(signed, "int32", values[:as_integers]),
+        _on_bits(unsigned, "uint32", values[:as_integers]),
+    ]
+    return functools.reduce(step, [*candidates, *values[as_integers:]])

@@ -1,0 +1,373 @@
+"""The CPU schedule for stencils. `passes/stencil_tiling.py` has the tile and its tail policy.
+
+Padding is never stored. A row that lies outside the input is read from the stencil's border instead, by a
+choice of pointer, and a vector that overhangs a row's end is shuffled together with the padding's value.
+Strides are undone by shuffles too. The scan for NaN looks at the vectors that the tile loads anyway.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+from tvm import tirx
+
+from tropc.backends import tir
+from tropc.backends.arithmetic import compute
+from tropc.backends.extrema import extreme_of, reduction_step
+from tropc.backends.map_schedule import Scan
+from tropc.backends.shared_loops import unit_of_work
+from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import FLOAT32, REDUCER_IDENTITY, Reducer
+from tropc.ir.stencil import Stencil, Tap
+from tropc.ir.view import Buffer, View
+from tropc.passes.stencil_tiling import Bunch, Problem, best_tile
+from tropc.passes.tiling import share_rows
+
+Cell = tuple[int, ...]  # row, vector and output channel
+_LINE = 16  # in elements
+
+
+class _Totals:
+    """A vector for each cell, which starts as the reducer's identity."""
+
+    def __init__(self, block: Block, cells: Sequence[Cell], reducer: Reducer, kernel: "_Kernel") -> None:
+        self._width, self._step = kernel.width, kernel.step(reducer)
+        self._registers = {cell: block.local(self._width, "float32") for cell in cells}
+        empty = kernel.splat(REDUCER_IDENTITY[reducer])
+        block.add(*(tir.store(register, 0, empty) for register in self._registers.values()))
+
+    def __getitem__(self, cell: Cell) -> Expr:
+        return tir.load(self._registers[cell], 0, self._width)
+
+    def include(self, block: Block, cell: Cell, vector: Expr) -> None:
+        block.add(tir.store(self._registers[cell], 0, self._step(self[cell], vector)))
+
+
+class _Kernel:
+    """What all tiles share."""
+
+    def __init__(self, stencil: Stencil, pointers: dict[Buffer, Expr], unit: VectorUnit, scans: bool) -> None:
+        self.stencil, self.unit, self.outside = stencil, unit, Block()
+        self.problem = Problem.of(stencil, unit)
+        self.tile, self.width = best_tile(self.problem, stencil.rows), self.problem.width
+        self.memory = {view: self.outside.declare(view, pointers) for view in stencil.views}
+        self.scan = Scan(self.outside, self.width, FLOAT32) if scans else None
+
+    def splat(self, value: float) -> Expr:
+        return tir.splat(tir.constant(value, "float32"), self.width)
+
+    def step(self, reducer: Reducer) -> Callable[[Expr, Expr], Expr]:
+        return reduction_step(reducer, self.stencil.arithmetic, self.unit, may_meet_nan=self.stencil.careful)
+
+    def extreme(self, block: Block, vectors: Sequence[Expr]) -> Expr:
+        arithmetic = self.stencil.arithmetic
+        if self.stencil.careful or self.stencil.flat:
+            return functools.reduce(lambda a, b: block.bind(self.step(arithmetic.window)(a, b)), vectors)
+        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit)
+
+    def at(self, block: Block, view: View, index: Expr) -> TirBuffer:
+        return block.memory_at(tir.address(self.memory[view], index))
+
+
+class _Plane:
+    """One plane of one channel of x, as a tile sees it. Columns count as they would for `starts`, which for
+    the tiles of a loop are those of its first round."""
+
+    def __init__(
+        self, kernel: _Kernel, block: Block, starts: Sequence[int], rows: dict[int, TirBuffer]
+    ) -> None:
+        self.kernel, self.block, self.starts, self._rows = kernel, block, starts, rows
+        self._length, self._width = kernel.stencil.x.shape[-1], kernel.width
+        self._origin = _origin(kernel, starts)
+        self._shift: Expr = 0
+        self.dense, self.vector = functools.cache(self._dense), functools.cache(self._vector)
+
+    def shifted(self, block: Block, columns: Expr) -> "_Plane":
+        plane = _Plane(self.kernel, block, self.starts, self._rows)
+        plane._shift = columns
+        return plane
+
+    def _dense(self, row: int, column: int) -> Expr:
+        memory, pitch = (
+            (self._rows[row], 0) if row in self._rows else (self._rows[0], self.kernel.stencil.x.strides[-2])
+        )
+        return self.block.bind(
+            tir.load(memory, self._shift + (row * pitch + column - self._origin), self._width)
+        )
+
+    def _covering(self, first: int, stop: int) -> list[int]:
+        """The starts of whole vectors inside a row that hold its columns from `first` up to `stop`."""
+        wanted = (start for start in range(first, stop, self._width) if -self._width < start < self._length)
+        return list(dict.fromkeys(max(0, min(start, self._length - self._width)) for start in wanted))
+
+    def _vector(self, row: int, vector: int, tap: int) -> Expr:
+        across, width = self.kernel.stencil.sweeps[2], self._width
+        first = across.reach(self.starts[vector], tap)
+        columns = range(first, first + width * across.stride, across.stride)
+        # The taps of one stride share their loads.
+        base = first - (across.reach(0, tap) - self.kernel.problem.span.start) % across.stride
+        starts = self._covering(base, base + width * across.stride)
+        padding = self.kernel.splat(self.kernel.stencil.padding)
+        if across.stride == 1 and starts == [first]:
+            return self.dense(row, first)
+        if not starts:
+            return padding
+        lanes = {start + lane: n * width + lane for n, start in enumerate(starts) for lane in range(width)}
+        picked = tir.shuffle([self.dense(row, start) for start in starts], [lanes.get(c, 0) for c in columns])
+        if not all(column in lanes for column in columns):
+            picked = tir.shuffle(
+                [picked, padding], [n + width * (c not in lanes) for n, c in enumerate(columns)]
+            )
+        return self.block.bind(picked)
+
+    def scan(self, scan: Scan, row: int) -> None:
+        """The columns up to where the next tile starts, or all that are read if none follows."""
+        problem, stride = self.kernel.problem, self.kernel.stencil.sweeps[2].stride
+        for start in self.starts:
+            first = start * stride + problem.span.start
+            is_last = start + self._width >= problem.length
+            for column in self._covering(
+                first, first + (len(problem.span) if is_last else self._width * stride)
+            ):
+                scan.include(self.block, self.dense(row, column))
+
+
+def _origin(kernel: _Kernel, starts: Sequence[int]) -> int:
+    """The column that a tile's row pointers point to."""
+    first = starts[0] * kernel.stencil.sweeps[2].stride + kernel.problem.span.start
+    return max(0, min(first, kernel.stencil.x.shape[-1] - kernel.width))
+
+
+def _shared_extremes(
+    windows: Sequence[frozenset[int]],
+    line: Callable[[int], Expr],
+    extreme: Callable[[list[Expr]], Expr],
+    done: list[Expr],
+) -> Iterator[Expr]:
+    """The extreme of each window's lines. What all have is compared once, and so on for each half."""
+    common = frozenset.intersection(*windows)
+    if common:
+        done = [extreme([*done, *map(line, sorted(common))])]
+    if len(windows) == 1:
+        yield from done
+        return
+    rest, half = [window - common for window in windows], len(windows) // 2
+    for part in (rest[:half], rest[half:]):
+        yield from _shared_extremes(part, line, extreme, done)
+
+
+class _Tile:
+    """`place` is the sample, group, first output and plane, and `band` a row of the table of bands."""
+
+    def __init__(
+        self,
+        kernel: _Kernel,
+        place: list[Expr],
+        band: list[Expr],
+        outputs: int,
+        starts: Sequence[int],
+        moved: Expr,
+    ) -> None:
+        self.kernel, self.stencil, self.place, self.band = kernel, kernel.stencil, place, band
+        self.outputs, self.starts, self.moved = outputs, starts, moved
+        self.places = list(product(range(self.stencil.rows), range(len(starts))))
+        self.cells = [(*place, output) for place in self.places for output in range(outputs)]
+        self.bunches = kernel.problem.bunches(kernel.tile.bunch)
+
+    def _line(self, row: int, tap: int) -> int:
+        down = self.stencil.sweeps[1]
+        return row * down.stride + tap * down.dilation
+
+    def _plane(self, block: Block, channel: Expr, depth: Expr) -> _Plane:
+        stencil, kernel, (sample, group, _, position) = self.stencil, self.kernel, self.place
+        planes, _, across = stencil.sweeps
+        padded = position * planes.stride + depth * planes.dilation
+        start = tir.position([sample, group, channel, padded - planes.before], stencil.x.strides)
+        plane = kernel.at(block, stencil.x, start + self.moved * across.stride + _origin(kernel, self.starts))
+        first = block.memory_at(tir.address(plane, self.band[1]))
+        lines = sorted({self._line(row, tap) for row in range(stencil.rows) for tap, _ in stencil.taps})
+        rows = {0: first}
+        if stencil.border and stencil.heights:
+            height = block.bind(tirx.Cast("uint32", tir.load(kernel.memory[stencil.heights], padded)))
+            for line in lines:
+                inside, outside = (
+                    tir.address(first, line * stencil.x.strides[-2]),
+                    tir.address(kernel.memory[stencil.border], 0),
+                )
+                is_inside = tirx.LT(tirx.Cast("uint32", self.band[0] + line), height)
+                chosen = tirx.Select(
+                    is_inside, *(tirx.reinterpret("uint64", each) for each in (inside, outside))
+                )
+                rows[line] = block.memory_at(tirx.reinterpret(inside.ty, chosen))
+        self.lines, self.first = lines, first
+        return _Plane(kernel, block, self.starts, rows)
+
+    def _weights(
+        self, block: Block, channel: Expr, depth: Expr, column: Expr = 0
+    ) -> Callable[[int, Tap], Expr]:
+        w, kernel = self.stencil.w, self.kernel
+        memory = kernel.at(block, w, tir.position([*self.place[1:3], channel, depth, 0, column], w.strides))
+
+        @functools.cache
+        def weight(output: int, tap: Tap) -> Expr:
+            at = tir.position([0, output, 0, 0, *tap], w.strides)
+            return block.bind(tir.load(memory, at, kernel.width, 0))
+
+        return weight
+
+    def _term(self, x: Expr, w: Expr) -> Expr:
+        arithmetic = self.stencil.arithmetic
+        if not (self.stencil.careful and arithmetic.masks):
+            return tirx.Add(x, w)
+        mask = self.kernel.splat(REDUCER_IDENTITY[arithmetic.window])
+        return tirx.Select(tirx.EQ(w, mask), mask, tirx.Add(x, w))
+
+    def _bunch(
+        self, plane: _Plane, weight: Callable[[int, Tap], Expr], bunch: Bunch, totals: _Totals
+    ) -> None:
+        for row, vector, output in self.cells:
+            terms = [
+                self._term(plane.vector(self._line(row, tap[0]), vector, tap[1]), weight(output, tap))
+                for tap in bunch.taps
+            ]
+            totals.include(plane.block, (row, vector, output), self.kernel.extreme(plane.block, terms))
+
+    def _flat_windows(self, plane: _Plane) -> _Totals:
+        block, extreme = plane.block, functools.partial(self.kernel.extreme, plane.block)
+        winners = _Totals(block, self.places, self.stencil.arithmetic.window, self.kernel)
+        for bunch, vector in product(self.bunches, range(len(self.starts))):
+            taps, columns = (sorted(set(each)) for each in zip(*bunch.taps, strict=True))
+
+            @functools.cache
+            def line(number: int, vector: int = vector, columns: list[int] = columns) -> Expr:
+                return extreme([plane.vector(number, vector, column) for column in columns])
+
+            windows = [frozenset(self._line(row, tap) for tap in taps) for row in range(self.stencil.rows)]
+            for row, winner in enumerate(_shared_extremes(windows, line, extreme, [])):
+                winners.include(block, (row, vector), winner)
+        return winners
+
+    def _one_plane(self, channel: Expr, depth: Expr, totals: _Totals) -> Stmt:
+        block = Block()
+        plane, weight = self._plane(block, channel, depth), self._weights(block, channel, depth)
+        self._prefetch(block)
+        if self.kernel.scan:
+            for line in self.lines:
+                plane.scan(self.kernel.scan, line)
+            plane = plane.shifted(block, 0)
+        if self.stencil.flat:
+            winners = self._flat_windows(plane)
+            for cell in self.cells:
+                totals.include(
+                    block, cell, self._term(winners[cell[:2]], weight(cell[2], self.stencil.taps[0]))
+                )
+            return block.finish()
+
+        def one_round(bunch: Bunch, index: Expr) -> Stmt:
+            inner, columns = Block(), index * bunch.step
+            moved = plane.shifted(inner, columns * self.stencil.sweeps[2].dilation)
+            self._bunch(moved, self._weights(inner, channel, depth, columns), bunch, totals)
+            return inner.finish()
+
+        for bunch in self.bunches:
+            if bunch.repeats == 1:
+                self._bunch(plane, weight, bunch, totals)
+            else:
+                block.add(tir.loop(bunch.repeats, functools.partial(one_round, bunch)))
+        return block.finish()
+
+    def _prefetch(self, block: Block) -> None:
+        stencil = self.stencil
+        _, down, across = stencil.sweeps
+        span, pitch = len(self.starts) * self.kernel.width * across.stride, stencil.x.strides[-2]
+        ahead = stencil.rows * down.stride * pitch if stencil.x.shape[-2] > 1 else 1024
+        for line, column in product(self.lines[-stencil.rows * down.stride :], range(0, span, _LINE)):
+            block.add(tir.prefetch(self.first, line * pitch + ahead + column))
+
+    def _store(self, block: Block, totals: _Totals) -> None:
+
+        stencil, kernel = self.stencil, self.kernel
+        count, views = min(kernel.width, kernel.problem.length), (stencil.target, *stencil.extras)
+        planes = (
+            kernel.at(block, view, tir.position([*self.place, 0, self.moved], view.strides)) for view in views
+        )
+        target, *extras = (
+            block.memory_at(tir.address(plane, offset))
+            for plane, offset in zip(planes, self.band[2:], strict=True)
+        )
+        for row, vector, output in self.cells:
+            index, values = [0, 0, output, 0, row, self.starts[vector]], [totals[row, vector, output]]
+            for view, memory in zip(stencil.extras, extras, strict=True):
+                loaded = tir.load(memory, tir.position(index, view.strides), count, view.strides[-1])
+                values.append(loaded)
+            values[0] = (
+                block.bind(tir.shuffle(values[:1], range(count))) if count < kernel.width else values[0]
+            )
+            types = [FLOAT32, *(view.buffer.dtype for view in stencil.extras)]
+            value = compute(
+                block, stencil.epilogue, list(zip(values, types, strict=True)), count, kernel.unit
+            )
+            block.add(tir.store(target, tir.position(index, stencil.target.strides), value))
+
+    def code(self) -> Stmt:
+        block, problem, arithmetic = Block(), self.kernel.problem, self.stencil.arithmetic
+        totals = _Totals(
+            block, self.cells, arithmetic.channel if problem.channels > 1 else arithmetic.window, self.kernel
+        )
+        is_one_piece = problem.planes == 1 and (
+            self.stencil.flat or sum(b.repeats for b in self.bunches) == 1
+        )
+
+        def one_channel(channel: Expr) -> Stmt:
+            if not problem.has_two_stages or is_one_piece:
+                return tir.loop(problem.planes, lambda depth: self._one_plane(channel, depth, totals))
+            inner = Block()
+            windows = _Totals(inner, self.cells, arithmetic.window, self.kernel)
+            inner.add(tir.loop(problem.planes, lambda depth: self._one_plane(channel, depth, windows)))
+            for cell in self.cells:
+                totals.include(inner, cell, windows[cell])
+            return inner.finish()
+
+        block.add(tir.loop(problem.channels, one_channel))
+        self._store(block, totals)
+        return unit_of_work(block.finish(), len(self.cells))
+
+
+def _row_of_tiles(kernel: _Kernel, place: list[Expr], band: list[Expr], outputs: int) -> Stmt:
+    before, looped, after = kernel.problem.columns(kernel.tile.vectors)
+
+    def tile(starts: Sequence[int], moved: Expr = 0) -> Stmt:
+        return _Tile(kernel, place, band, outputs, starts, moved).code()
+
+    first = range(looped.start, looped.start + looped.step, kernel.width)
+    loop = [tir.loop(len(looped), lambda index: tile(first, index * looped.step))] if looped else []
+    return tirx.stmt_seq(*map(tile, before), *loop, *map(tile, after))
+
+
+def stencil_loops(
+    stencil: Stencil, pointers: dict[Buffer, Expr], unit: VectorUnit, report: Expr | None
+) -> Stmt:
+    """If `report` is a pointer, the `Special` values that were read are stored there."""
+    kernel = _Kernel(stencil, pointers, unit, report is not None)
+    batch, groups, outputs, depth, *_ = stencil.target.shape
+    count, fields = stencil.bands.shape
+
+    def one_band(indices: list[Expr]) -> Stmt:
+        block, (sample, group, plane, number), done = Block(), indices, 0
+        table = kernel.memory[stencil.bands]
+        band = [block.bind(tir.load(table, number * fields + field)) for field in range(fields)]
+
+        def some_outputs(first: int, size: int, index: Expr) -> Stmt:
+            return _row_of_tiles(kernel, [sample, group, first + index * size, plane], band, size)
+
+        for repeats, size in share_rows(outputs, kernel.tile.outputs):
+            block.add(tir.loop(repeats, functools.partial(some_outputs, done, size)))
+            done += repeats * size
+        return block.finish()
+
+    outside = kernel.outside
+    outside.add(tir.loops([batch, groups, depth, count], one_band))
+    if kernel.scan:
+        outside.add(tir.store(outside.memory_at(report), 0, kernel.scan.result()))
+    return outside.finish()

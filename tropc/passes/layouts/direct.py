@@ -1,0 +1,221 @@
+"""Layouts for convolutions that do too little work per byte to repay a copy: stencils on a planar input.
+
+A tap that is masked in every window is left out. A large flat box takes several short passes: down its
+columns, and then along its rows, first over neighbours and then over taps that are that many apart.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tropc.ir.expression import IDENTITY, Literal
+from tropc.ir.machine import VectorUnit
+from tropc.ir.operations import FLOAT32, INT32, REDUCER_IDENTITY, Convolution, Value
+from tropc.ir.program import Assignment, Special
+from tropc.ir.stencil import Stencil, Sweep
+from tropc.ir.view import Storage, View
+from tropc.passes.layouts.attempt import Attempt, Layout
+from tropc.passes.layouts.windows import border_value, padded_input
+from tropc.passes.placement import border_of
+from tropc.passes.staging import SHORT_STRIDE, assignment_cycles
+from tropc.passes.stencil_tiling import MAX_TERMS, VECTORS, Problem, best_tile, stencil_cycles
+
+SCHEDULE = "stencil"
+_MOST_OUTPUTS = 32  # per group; with more, a copy costs next to nothing
+_FEWEST_REGISTERS = 16
+_MOST_SPAN = 256  # columns under a window
+_LONG_WINDOW = 7
+# Its code is larger than a nest's, so it has to gain something.
+_HANDICAP, _HANDICAP_IF_LOADS_ARE_HOISTED = 1.03, 1.5
+
+
+def _live_taps(op: Convolution, weights: np.ndarray) -> np.ndarray:
+    """Of a plane of the kernel: whether any window has that tap."""
+    masked = (weights == REDUCER_IDENTITY[op.arithmetic.window]) & op.arithmetic.masks
+    return ~masked.reshape(-1, *_in_3d(weights.shape[2:], 1)[1:]).all(0)
+
+
+def live_weights(op: Convolution, weights: np.ndarray) -> np.ndarray:
+    """Those that a stencil reads, as [outputs, channels, planes, taps]."""
+    live = _live_taps(op, weights)
+    return weights.reshape(*weights.shape[:2], -1, *live.shape)[..., live]
+
+
+def _is_flat(op: Convolution, weights: np.ndarray) -> bool:
+    windows = live_weights(op, weights).view(INT32)
+    return op.arithmetic.combine == "add" and bool((windows == windows[..., :1, :1]).all())
+
+
+def _in_3d(sizes: Sequence[int], missing: int) -> tuple[int, ...]:
+    return (missing,) * (3 - len(sizes)) + tuple(sizes)
+
+
+def _grouped(view: View, groups: int) -> View:
+    return view.repeat(2, *[1] * (5 - view.rank)).split(1, view.shape[1] // groups)
+
+
+def _with_rows(stencil: Stencil, rows: int) -> Stencil:
+    height = stencil.target.shape[-2]
+    starts = np.minimum(np.arange(0, height, rows), height - rows)
+    first = starts * stencil.sweeps[1].stride - stencil.sweeps[1].before
+    offsets = (starts * view.strides[-2] for view in (stencil.target, *stencil.extras))
+    table = np.stack([first, first * stencil.x.strides[-2], *offsets], 1).astype(INT32)
+    return replace(stencil, rows=rows, bands=View.of(table))
+
+
+def careful_stencil(stencil: Stencil) -> Stencil:
+    return replace(_with_rows(stencil, 1), careful=True)
+
+
+def _stencil(
+    op: Convolution, x: View, w: View, target: View, extras: Sequence[View], unit: VectorUnit
+) -> Stencil:
+    """`op` gives the geometry and the weights' values, and `x` has its size."""
+    assert op.w.data is not None
+    befores = [before for before, _ in op.pads]
+    planes, down, across = map(Sweep, _in_3d(op.strides, 1), _in_3d(op.dilations, 1), _in_3d(befores, 0))
+    x, target, *extras = (_grouped(view, op.groups) for view in (x, target, *extras))
+    stencil = Stencil(
+        op.arithmetic,
+        (planes, down, across),
+        tuple((int(row), int(column)) for row, column in np.argwhere(_live_taps(op, op.w.data))),
+        rows=1,
+        target=target,
+        x=x,
+        w=w.repeat(2, *[1] * (5 - w.rank)).split(0, w.shape[0] // op.groups),
+        bands=x,
+        padding=border_value(op),
+        epilogue=op.epilogue,
+        extras=tuple(extras),
+        flat=_is_flat(op, op.w.data),
+    )
+    if any(map(any, op.pads[:-1])):
+        reach = (max(VECTORS) + 1) * unit.lanes * across.stride + w.shape[-1] * across.dilation
+        depth_pads = op.pads[0] if len(op.pads) == 3 else (0, 0)
+        heights = np.pad(np.full(x.shape[-3], x.shape[-2], INT32), depth_pads)
+        border = np.full(reach, stencil.padding, FLOAT32)
+        stencil = replace(stencil, border=View.of(border), heights=View.of(heights))
+    return _with_rows(stencil, best_tile(Problem.of(stencil, unit)).rows)
+
+
+def _finish(attempt: Attempt, stencils: Sequence[Stencil]) -> Layout | None:
+    unit = attempt.unit
+    for stencil in stencils:
+        problem = Problem.of(stencil, unit)
+        if problem.terms(best_tile(problem, stencil.rows)) > MAX_TERMS:
+            return None
+    stored = (Assignment(stencil.target, Literal(0), ()) for stencil in stencils[:-1])
+    cycles = sum(stencil_cycles(each, unit) for each in stencils) + sum(
+        assignment_cycles(a, unit) for a in stored
+    )
+    handicap = _HANDICAP_IF_LOADS_ARE_HOISTED if unit.hoists_loads else _HANDICAP
+    return replace(attempt.layout(SCHEDULE, cycles * handicap), stencils=stencils)
+
+
+def _in_one_pass(op: Convolution, attempt: Attempt, *, copies: bool) -> Layout | None:
+    """With `copies`, the input is padded first, so that the bunches of a large window can share a loop."""
+    planar, placement = range(len(op.x.shape)), attempt.placement
+    unpadded = replace(op, pads=((0, 0),) * len(op.pads))
+    x = padded_input(op if copies else unpadded, attempt, planar)
+    views = x, placement[op.w], attempt.target(planar), placement.extras(op)
+    return _finish(attempt, [_stencil(unpadded if copies else op, *views, attempt.unit)])
+
+
+def _pass_over(
+    op: Convolution, x: Value, axes: range, kernel: Sequence[int], **geometry: Sequence
+) -> Convolution:
+    """A flat box of zeros that covers `axes` alone, with `op`'s geometry there unless another is given."""
+    idle = {"strides": 1, "dilations": 1, "pads": (0, 0)}
+    fields: dict = {
+        name: tuple(
+            each if axis in axes else unchanged
+            for axis, each in enumerate(geometry.get(name, getattr(op, name)))
+        )
+        for name, unchanged in idle.items()
+    }
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(kernel)]
+    extents = (
+        (extent + sum(pads) - (size - 1) * dilation - 1) // stride + 1
+        for extent, size, stride, dilation, pads in zip(x.shape[2:], sizes, *fields.values(), strict=True)
+    )
+    zeros = Value.constant(op.w.name, np.zeros((op.groups, 1, *sizes), FLOAT32))
+    output = Value(op.output.name, (*x.shape[:2], *extents))
+    return replace(op, x=x, w=zeros, output=output, epilogue=IDENTITY, extras=(), **fields)
+
+
+def _row_factors(taps: int) -> Iterator[tuple[int, int]]:
+    """(count, spacing) for each pass. Their windows overlap where they must, which no min or max minds."""
+    if taps <= _LONG_WINDOW:
+        yield taps, 1
+        return
+    count = min(_LONG_WINDOW, math.isqrt(taps))
+    spacing = taps // count
+    yield from _row_factors(taps - (count - 1) * spacing)
+    yield count, spacing
+
+
+def _passes(op: Convolution) -> Iterator[Convolution]:
+    *leading, taps = op.w.shape[2:]
+    last, x = len(leading), op.x
+    if leading:
+        yield (done := _pass_over(op, x, range(last), op.w.shape[2:]))
+        x = done.output
+    factors = list(_row_factors(taps))
+    for number, (count, spacing) in enumerate(factors):
+        geometry: dict[str, Sequence] = {"dilations": [spacing * op.dilations[-1]] * (last + 1)}
+        geometry |= {"pads": [(0, 0)] * (last + 1)} if number else {}
+        geometry |= {"strides": [1] * (last + 1)} if number + 1 < len(factors) else {}
+        yield (done := _pass_over(op, x, range(last, last + 1), [count] * (last + 1), **geometry))
+        x = done.output
+
+
+def _separated(op: Convolution, attempt: Attempt) -> Layout | None:
+    """Rounding keeps the order of values, so the weight can wait for the last pass."""
+    planar, placement, unit = range(len(op.x.shape)), attempt.placement, attempt.unit
+    x = padded_input(replace(op, pads=((0, 0),) * len(op.pads)), attempt, planar)
+    *earlier, last = _passes(op)
+    stencils = []
+    for each in earlier:
+        target = View.allocate(each.output.shape, Storage.ARENA)
+        stencils.append(_stencil(each, x, placement[each.w], target, (), unit))
+        x = target
+    w = placement[op.w]
+    for axis, size in enumerate(last.w.shape):
+        w = w.narrow(axis, 0, size)
+    last = replace(last, epilogue=op.epilogue)
+    return _finish(
+        attempt, [*stencils, _stencil(last, x, w, attempt.target(planar), placement.extras(op), unit)]
+    )
+
+
+def _suits(op: Convolution, weights: np.ndarray, unit: VectorUnit) -> bool:
+    # Such a weight makes NaN of skipped padding.
+    unruly = Special.found_in(REDUCER_IDENTITY[op.arithmetic.window]).sum_may_be_nan(
+        Special.found_in(weights)
+    )
+    return (
+        op.arithmetic.combine == "add"
+        and op.x.dtype == op.output.dtype == FLOAT32
+        and op.scale is None
+        and not unruly
+        and unit.registers >= _FEWEST_REGISTERS
+        and unit.lanes > 1
+        and op.strides[-1] <= SHORT_STRIDE
+        and op.w.shape[0] // op.groups <= _MOST_OUTPUTS
+        and max(*op.pads[-1], (op.w.shape[-1] - 1) * op.dilations[-1]) <= _MOST_SPAN
+        and bool(_live_taps(op, weights).any())
+    )
+
+
+def direct_layouts(op: Convolution, new_attempt: Callable[[], Attempt], unit: VectorUnit) -> Iterator[Layout]:
+    if (weights := op.w.data) is None or not _suits(op, weights, unit):
+        return
+    found = [_in_one_pass(op, new_attempt(), copies=False)]
+    if border_of(op) and op.w.shape[-1] >= _LONG_WINDOW:
+        found.append(_in_one_pass(op, new_attempt(), copies=True))
+    is_box = op.w.shape[:2] == (op.groups, 1) and np.isfinite(weights).all() and _is_flat(op, weights)
+    if is_box and op.taps > _LONG_WINDOW:
+        found.append(_separated(op, new_attempt()))
+    yield from filter(None, found)

@@ -1,0 +1,254 @@
+"""Choose a stencil's register tile: rows by vectors by output channels.
+
+Taps are taken in bunches, each a few whole columns or a part of one. A bunch's vectors of x are loaded once,
+and serve every row and output channel of the tile that they reach.
+Tail policy: the last band and the last vector overlap their neighbours, and output channels are shared out
+between two neighbouring sizes. A vector that reaches into the padding gets code of its own.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from tropc.ir.expression import calls
+from tropc.ir.machine import VectorUnit
+from tropc.ir.stencil import Stencil, Sweep, Tap
+from tropc.passes.staging import even_runs, floor_power_of_two
+from tropc.passes.tiling import BUNCHED_SLOTS, LATENCY, TILE_OVERHEAD, share_rows
+
+MAX_ROWS, MAX_OUTPUTS, VECTORS = 8, 12, (1, 2, 4)
+# Terms in a kernel's code. More take long to compile, and overflow the decoded-instruction cache.
+MAX_TERMS = 2400
+_BUNCH_SIZES = (3, 5, 7, 9)
+_TEMPORARIES = 5  # registers: two for the scan, and the sums in flight
+
+
+@dataclass(frozen=True)
+class Bunch:
+    """Its taps, and `repeats` - 1 more like them, each `step` columns further on."""
+
+    taps: tuple[Tap, ...]
+    repeats: int = 1
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    outputs: int
+    bunch: int
+
+
+@lru_cache(256)
+def _bunched(taps: tuple[Tap, ...], most: int, flat: bool) -> list[tuple[Tap, ...]]:
+    columns: dict[int, list[Tap]] = defaultdict(list)
+    for tap in sorted(taps):
+        columns[tap[1]].append(tap)
+    if flat:  # columns with the same rows are merged first, and their rows compared once
+        alike: dict[tuple[int, ...], list[Tap]] = defaultdict(list)
+        for column in columns.values():
+            alike[tuple(row for row, _ in column)] += column
+        return list(map(tuple, alike.values()))
+    bunches: list[tuple[Tap, ...]] = [()]
+    for _, column in sorted(columns.items()):
+        size = math.ceil(len(column) / math.ceil(len(column) / most))
+        for start in range(0, len(column), size):
+            part = tuple(column[start : start + size])
+            bunches[-1:] = [bunches[-1] + part] if len(bunches[-1] + part) <= most else [bunches[-1], part]
+    return bunches
+
+
+@lru_cache(256)
+def _rolled(bunches: tuple[tuple[Tap, ...], ...]) -> list[Bunch]:
+    alike: dict[tuple[Tap, ...], list[tuple[Tap, ...]]] = defaultdict(list)
+    for taps in bunches:
+        alike[tuple((row, column - taps[0][1]) for row, column in taps)].append(taps)
+    return [
+        Bunch(group[first], count, step)
+        for group in alike.values()
+        for first, count, step in even_runs([taps[0][1] for taps in group])
+    ]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the choice of a tile depends on."""
+
+    unit: VectorUnit
+    taps: tuple[Tap, ...]
+    down: Sweep
+    across: Sweep
+    outputs: int
+    channels: int
+    planes: int  # of the kernel
+    height: int
+    length: int  # of a row of the result
+    x_length: int
+    has_border: bool
+    has_two_stages: bool
+    is_product: bool
+    flat: bool
+    careful: bool
+    epilogue_calls: int
+
+    @classmethod
+    def of(cls, stencil: Stencil, unit: VectorUnit) -> "Problem":
+        arithmetic, (_, outputs, channels, planes, *_) = stencil.arithmetic, stencil.w.shape
+        return cls(
+            unit,
+            stencil.taps,
+            replace(stencil.sweeps[1], before=0),
+            stencil.sweeps[2],
+            outputs,
+            channels,
+            planes,
+            height=stencil.target.shape[-2],
+            length=stencil.target.shape[-1],
+            x_length=stencil.x.shape[-1],
+            has_border=stencil.border is not None,
+            has_two_stages=channels > 1 and arithmetic.window != arithmetic.channel,
+            is_product=arithmetic.combine == "multiply",
+            flat=stencil.flat,
+            careful=stencil.careful,
+            epilogue_calls=len(calls(stencil.epilogue)),
+        )
+
+    @cached_property
+    def width(self) -> int:
+        """The lanes that are used. If a row of the result is shorter, they are stored in part."""
+        return floor_power_of_two(min(self.unit.lanes, self.x_length, 2 * self.length - 1))
+
+    @cached_property
+    def span(self) -> range:
+        """The columns of x that the vector at the start of a row reads, in whole strides."""
+        columns, stride = [column for _, column in self.taps], self.across.stride
+        first, last = (self.across.reach(0, pick(columns)) for pick in (min, max))
+        return range(first, first + (last - first) // stride * stride + self.width * stride)
+
+    @cached_property
+    def interior(self) -> range:
+        """The starts of the vectors that can share one loop: all but the last, if they stay inside x."""
+        step = self.width * self.across.stride
+        first = max(0, math.ceil(-self.span.start / step))
+        stop = min((self.x_length - self.span.stop) // step + 1, (self.length - 1) // self.width)
+        return range(first * self.width, max(first, stop) * self.width, self.width)
+
+    def columns(self, vectors: int) -> tuple[list[list[int]], range, list[list[int]]]:
+        """The starts of the tiles before the loop, in it, and after it."""
+        looped = self.interior[: len(self.interior) // vectors * vectors]
+        last = max(0, self.length - self.width)
+
+        def tiles(start: int, stop: int) -> list[list[int]]:
+            starts = [min(each, last) for each in range(start, min(stop, self.length), self.width)]
+            return [starts[n : n + vectors] for n in range(0, len(starts), vectors)]
+
+        if not looped:
+            return [], looped, tiles(0, self.length)
+        return tiles(0, looped.start), looped[::vectors], tiles(looped[-1] + self.width, self.length)
+
+    @cached_property
+    def rolls(self) -> bool:
+        """Whether like bunches can share a loop, which they can if every load is a plain one."""
+        reach = self.across.reach(self.length - 1, max(column for _, column in self.taps))
+        is_inside = self.span.start >= 0 and reach < self.x_length and self.length >= self.width
+        return is_inside and self.across.stride == 1 and not self.has_border and not self.flat
+
+    def bunches(self, most: int) -> list[Bunch]:
+        bunches = _bunched(self.taps, most, self.flat)
+        return _rolled(tuple(bunches)) if self.rolls and len(bunches) > 3 else list(map(Bunch, bunches))
+
+    @lru_cache(4096)  # noqa: B019
+    def _fetches(self, rows: int, most: int) -> tuple[int, int, int]:
+        """For one vector: how many it takes from x, how many of those are written out, and from what rows."""
+
+        def fetched(taps: tuple[Tap, ...]) -> set[Tap]:
+            return {(self.down.reach(row, tap), column) for row in range(rows) for tap, column in taps}
+
+        counts = [(len(fetched(bunch.taps)), bunch.repeats) for bunch in self.bunches(most)]
+        lines = len({row for row, _ in fetched(self.taps)})
+        return sum(n * repeats for n, repeats in counts), sum(n for n, _ in counts), lines
+
+    def _fits(self, tile: Tile) -> bool:
+        bunches, places = self.bunches(tile.bunch), tile.rows * tile.vectors
+        size, cells = max(len(bunch.taps) for bunch in bunches), places * tile.outputs
+        if self.flat:
+            return cells + places * (1 + (tile.rows > 1)) + _TEMPORARIES <= self.unit.registers
+        stages = 1 + (self.has_two_stages and len(bunches) * bunches[0].repeats * self.planes > 1)
+        kept_x = size * tile.vectors if tile.rows > 1 else size if tile.outputs > 1 else 0
+        kept_w = size * tile.outputs if places > 1 else 0
+        return cells * stages + kept_x + kept_w + _TEMPORARIES <= self.unit.registers
+
+    def terms(self, tile: Tile) -> int:
+        """In the kernel's code."""
+        before, looped, after = self.columns(tile.vectors)
+        vectors = sum(map(len, before + after)) + tile.vectors * bool(looped)
+        if self.flat:
+            return vectors * self._fetches(tile.rows, tile.bunch)[1]
+        outputs = sum(size for _, size in share_rows(self.outputs, tile.outputs))
+        return vectors * tile.rows * outputs * sum(len(bunch.taps) for bunch in self.bunches(tile.bunch))
+
+    def _step_cycles(self, tile: Tile, outputs: int) -> float:
+        """For one plane of one channel, on a core with two arithmetic pipes and two load ports."""
+        unit, stride, bunches = self.unit, self.across.stride, self.bunches(tile.bunch)
+        fetches, _, lines = self._fetches(tile.rows, tile.bunch)
+        cells, count = tile.rows * tile.vectors * outputs, sum(bunch.repeats for bunch in bunches)
+        slots: float
+        if self.flat:
+            weights, slots = outputs, tile.vectors * (fetches + 2 * tile.rows * count) + cells
+        else:
+            is_bunched = unit.spare_integer_pipes and len(self.taps) >= 3 * count
+            per_term = 1 if self.is_product else BUNCHED_SLOTS if is_bunched else 2
+            weights, slots = len(self.taps) * outputs, cells * len(self.taps) * per_term
+        scans = 0 if unit.propagates_nan or self.is_product else 2 * lines * stride
+        shuffles = fetches * (stride - 1) * (2 if unit.bytes == 32 else 1)
+        slots += tile.vectors * (scans + shuffles) / (2 if unit.spare_integer_pipes else 1)
+        slots += weights * unit.broadcast_takes_slot
+        # Most loads of x straddle cache lines. Neighbouring phases of a stride share theirs.
+        x_loads = tile.vectors * (fetches + lines * (stride - 1)) * (1 + unit.bytes / 64)
+        loads, pointers = x_loads + weights, lines * self.has_border
+        return max(slots / 2, loads / 2, LATENCY * count) + loads / 8 + pointers / 2 + 1
+
+    def cycles(self, tile: Tile) -> float:
+        """For one plane of one group's result."""
+
+        def tile_cycles(outputs: int) -> float:
+            finishing = tile.rows * tile.vectors * outputs * (1 + self.epilogue_calls / 2)
+            return (
+                self._step_cycles(tile, outputs) * self.channels * self.planes + finishing + TILE_OVERHEAD / 2
+            )
+
+        column = sum(count * tile_cycles(size) for count, size in share_rows(self.outputs, tile.outputs))
+        tiles = math.ceil(self.height / tile.rows) * math.ceil(self.length / self.width) / tile.vectors
+        return column * tiles
+
+    def _tiles(self, rows: int | None) -> Iterator[Tile]:
+        heights = [rows] if rows else range(1, min(MAX_ROWS, self.height) + 1)
+        outputs = {share_rows(self.outputs, most)[0][1] for most in range(1, MAX_OUTPUTS + 1)}
+        vectors = [n for n in VECTORS if n == 1 or n <= len(self.interior)]
+        sizes = _BUNCH_SIZES[:1] if self.flat else _BUNCH_SIZES
+        return itertools.starmap(Tile, itertools.product(heights, vectors, sorted(outputs), sizes))
+
+
+@lru_cache(1024)
+def best_tile(problem: Problem, rows: int | None = None) -> Tile:
+    """With that many rows, if given. The smallest tile is the answer if none fits, and if it rarely runs."""
+    smallest = Tile(rows or 1, 1, 1, _BUNCH_SIZES[0])
+    if problem.careful:
+        return smallest
+    tiles = (
+        tile for tile in problem._tiles(rows) if problem._fits(tile) and problem.terms(tile) <= MAX_TERMS
+    )
+    return min(
+        tiles,
+        key=lambda tile: problem.cycles(tile) * (1 + problem.terms(tile) / MAX_TERMS / 16),
+        default=smallest,
+    )
+
+
+def stencil_cycles(stencil: Stencil, unit: VectorUnit) -> float:
+    problem, (batch, groups, _, depth, *_) = Problem.of(stencil, unit), stencil.target.shape
+    return problem.cycles(best_tile(problem, stencil.rows)) * batch * groups * depth
