@@ -19,6 +19,7 @@ import onnx
 from tools.benchmark import arm_model, integers, threads, training, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.cspnn import cspnn_section
+from tools.benchmark.layer_times import layer_times_section
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
 from tools.benchmark.sweep.tables import morphology_section, print_shares, relu_section, sweep_section
@@ -202,6 +203,7 @@ SECTIONS = {
     "models": models_section,
     "threads": lambda _: threads.print_tables(CORES, ROUNDS),
     "training": training_section,
+    "layer-times": layer_times_section,
 }
 
 

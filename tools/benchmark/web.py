@@ -12,11 +12,11 @@ import onnx
 import wasmtime
 
 from tools.benchmark.compiled import compile_workload
-from tools.benchmark.limit import CHAINS
 from tools.benchmark.timing import microseconds
 from tools.benchmark.workloads import STANDARD, Workload
 from tools.markdown import print_table
 from tropc.frontend.operators import attach_functions
+from tropc.profiling.limit import CHAINS
 
 PEER = "onnxruntime-web@1.31.1"
 PEER_FOLDER = Path(__file__).parents[2] / "build" / "web-peer"

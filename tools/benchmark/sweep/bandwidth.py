@@ -1,6 +1,7 @@
 """The memory limit: how soon one core can read a layer's operands and write its result, and do no more."""
 
 import ctypes
+import platform
 import tempfile
 from collections.abc import Sequence
 from functools import cache
@@ -8,19 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
-from tools.benchmark.limit import INSTRUCTION_SETS, build_freestanding
 from tools.benchmark.timing import Loop
+from tropc.runtime.toolchain import zig
 
 VARIANTS = ("one_stream", "one_stream_prefetched", "four_streams")
 _LINE = 64
+_ZIG_CPUS = {"avx512": "x86_64_v4", "avx2": "x86_64_v3", "sse2": "x86_64", "neon": "generic"}
 
 
 @cache
 def _library(isa: str) -> ctypes.CDLL:
-    options = ["-mprefer-vector-width=512"] * (isa == "avx512")
+    options = ["-target", f"{platform.machine()}-linux-none", f"-mcpu={_ZIG_CPUS[isa]}"]
+    options += ["-O2", "-shared", "-fPIC", "-ffreestanding", "-nostdlib"]
+    options += ["-mprefer-vector-width=512"] * (isa == "avx512")
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(__file__).with_suffix(".c")
-        return ctypes.CDLL(str(build_freestanding(source, INSTRUCTION_SETS[isa], options, Path(folder))))
+        zig("cc", *options, str(Path(__file__).with_suffix(".c")), "-o", "bandwidth.so", folder=Path(folder))
+        return ctypes.CDLL(f"{folder}/bandwidth.so")
 
 
 def memory_probes(isa: str, read: Sequence[np.ndarray], written: np.ndarray) -> dict[str, Loop]:
