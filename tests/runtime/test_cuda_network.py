@@ -58,7 +58,7 @@ def test_with_a_driver_the_default_is_local_and_needs_only_numpy(chain, tmp_path
         import sys, numpy, tropc.runtime, tropc.profiling.report
         net = tropc.runtime.load(sys.argv[1])
         print(net.device, tropc.runtime.host.has_gpu(), net(numpy.ones((5, 6), "float32"))[4, :2])
-        print({"tvm", "onnx", "torch", "unicorn", "elftools", "ziglang", "jinja2"} & set(sys.modules))"""
+        print(set("tvm onnx torch unicorn elftools capstone ziglang jinja2".split()) & set(sys.modules))"""
     printed = subprocess.check_output(
         [sys.executable, "-c", script, chain], env=with_stand_in(chain, tmp_path)
     )

@@ -3,6 +3,7 @@
 import signal
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -208,6 +209,9 @@ def profile(
         typer.Option(help="Count ARM instructions in the emulator. By default, unless that takes minutes."),
     ] = None,
     energy_table: EnergyTable = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also print each layer by type, and the executed lanes.")
+    ] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page of charts.", readable=False)
     ] = None,
@@ -232,7 +236,7 @@ def profile(
         html=html,
         csv=csv,
     )
-    output.show(report, profiled, json=json)
+    output.show(report, partial(profiled, details=details), json=json)
 
 
 @app.command()

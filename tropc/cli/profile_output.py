@@ -17,10 +17,10 @@ def _assumptions(model: Report) -> Lines:
     yield from _titled(tables.prices(model))
 
 
-def _bundle(profile: Report) -> Lines:
+def _bundle(profile: Report, details: bool) -> Lines:
     yield _text(f"{profile['bundle']}: batch {profile['batch']} on {tables.place(profile)}", "bold reverse")
     yield _text(tables.facts(profile))
-    yield from _titled(tables.of_bundle(profile))
+    yield from _titled(tables.of_bundle(profile, details=details))
     yield ""
     if conditions := tables.conditions(profile):
         yield _text(f"Timed on {conditions}.")
@@ -28,15 +28,15 @@ def _bundle(profile: Report) -> Lines:
     yield from (_text(note, "yellow") for note in profile["notes"])
 
 
-def profiled(report: Report) -> Lines:
+def profiled(report: Report, *, details: bool = False) -> Lines:
     """What most readers want comes last, where it stays on the screen."""
     if any(profile["estimated_energy"] for profile in report["bundles"]):
         yield from (*list(_assumptions(report["energy_model"]))[1:], "")
     for number, profile in enumerate(report["bundles"]):
         yield from [""] * bool(number)
-        yield from _bundle(profile)
+        yield from _bundle(profile, details)
     if report["bundles"][1:]:
-        yield from _titled([tables.side_by_side(report)])
+        yield from _titled(tables.side_by_side(report))
 
 
 def memory_and_energy(report: Report) -> Lines:

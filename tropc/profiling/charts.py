@@ -8,8 +8,7 @@ from typing import Any
 from tropc.formatting import format_bytes, format_count
 from tropc.ir.counts import KINDS, over_types
 from tropc.profiling import tables
-from tropc.profiling.classes import CLASSES
-from tropc.profiling.estimates import PARTS, Report
+from tropc.profiling.fields import CLASSES, PARTS, Report
 from tropc.profiling.tables import dig
 
 # The sizes of a bar's parts, by the names of their colours; or None where there is no figure.
@@ -101,7 +100,7 @@ def _columns(rows: Sequence[Report], nodes: Sequence[str], *, arithmetic_alone: 
     names = {_MEDIAN: "median", _TAIL: "90th percentile"}
     yield from _column("Time", "measured", names, tables.seconds, list(map(_time_parts, rows)))
     metered = [row.get("energy") and {"metered": max(0, row["energy"]["joules"])} for row in rows]
-    yield from _column("Energy", "measured", {"metered": "above idle"}, tables.joules, metered)
+    yield from _column("Metered energy", "measured", {"metered": "above idle"}, tables.joules, metered)
     yield from _operations([row["counts"] for row in rows])
     executed = [row["instructions"] for row in rows]
     yield from _column("Instructions", "emulated", {name: name for name in CLASSES}, format_count, executed)
@@ -111,10 +110,9 @@ def _columns(rows: Sequence[Report], nodes: Sequence[str], *, arithmetic_alone: 
 
 def side_by_side(report: Report) -> Chart:
     def detail(profile: Report) -> str:
-        batch = [f"batch {profile['batch']}"] * (profile["batch"] > 1)
         width = profile["estimated_vector_bytes"]
         vectors = [f"{8 * width}-bit vectors"] if width else []
-        return " · ".join([profile["precision"], profile["target"], *vectors, *batch])
+        return " · ".join([profile["precision"], profile["target"], *vectors])
 
     bundles, nodes = report["bundles"], list(report["energy_model"]["nodes"])
     return Chart(
@@ -131,7 +129,12 @@ def _layers(profile: Report) -> Chart:
 
     layers = profile["layers"]
     columns = list(_columns(layers, list(profile["estimated_energy"] or ()), arithmetic_alone=False))
-    return Chart("Layers", [(layer["name"], detail(layer)) for layer in layers], columns)
+    batch = tables.layer_batch(profile)
+    return Chart(
+        "Layers" + f", timed on {tables.samples(batch)}" * (batch > 1),
+        [(layer["name"], detail(layer)) for layer in layers],
+        columns,
+    )
 
 
 def _against_ordinary(profile: Report) -> Chart:
@@ -166,7 +169,7 @@ def headlines(profile: Report) -> Iterator[tuple[str, str, str]]:
     if profile["limit_share"] is not None:
         yield "Of add+max limit", "measured", tables.percent(profile["limit_share"])
     if profile["energy"]:
-        yield "Energy", "measured", tables.measured_energy(profile["energy"])
+        yield "Metered energy", "measured", tables.measured_energy(profile["energy"])
     yield "Operations", "counted", format_count(sum(profile["counts"].values()))
     yield "Multiplies", "counted", format_count(profile["counts"]["multiply"])
     if profile["instructions"]:

@@ -7,9 +7,6 @@ from dataclasses import dataclass
 from tropc.backends.instructions import ARCHITECTURES
 from tropc.backends.instructions.architecture import any_of
 
-CLASSES = ("multiply", "add", "compare", "shift", "load", "store", "other")
-ARITHMETIC = CLASSES[:4]
-
 
 @dataclass(frozen=True)
 class Classifier:

@@ -2,26 +2,31 @@
 
 from dataclasses import asdict
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tropc.profiling import limit
-from tropc.profiling.draft import Draft, Report
-from tropc.runtime.bench import Bench
+from tropc.profiling.draft import Draft
+from tropc.profiling.fields import Report
 from tropc.runtime.timing import summary
 
+if TYPE_CHECKING:
+    from tropc.runtime.bench import Bench
+
 # The model and its layers take turns, so that a drifting clock moves both alike.
-_TURNS = 5
+_MOST_TURNS, _RUNS_IN_A_TURN = 5, 10
+_WARM_UP_SHARE = 0.4
 
 
-def _limit(bench: Bench, probe: limit.Probe, dtype: str) -> float:
+def _limit(bench: "Bench", probe: limit.Probe, dtype: str) -> float:
     """In pairs per second."""
     timed = partial(bench.time_function, limit.library(probe), limit.symbol(dtype))
     rounds = limit.rounds_per_call(lambda rounds: float(np.median(timed(rounds, seconds=0.01))))
     return rounds * probe.pairs(dtype) / float(np.median(timed(rounds)))
 
 
-def _add_limits(draft: Draft, bench: Bench) -> None:
+def _add_limits(draft: Draft, bench: "Bench") -> None:
     profile, layers = draft.profile, [layer for layer in draft.layers if layer["pairs"]]
     types = sorted({dtype for layer in layers for dtype in layer["pairs"]})
     probe = limit.probe_for(bench.machine.architecture, bench.instruction_set)
@@ -41,23 +46,31 @@ def _add_limits(draft: Draft, bench: Bench) -> None:
         layer["limit_share"] = share([layer], 1, layer["seconds"])
 
 
-def measure_on_device(draft: Draft, bench: Bench, seconds: float) -> None:
-    turns = [(bench.time_model(seconds / _TURNS), bench.time_layers(seconds / _TURNS)) for _ in range(_TURNS)]
-    whole, by_layer = zip(*turns, strict=True)
+def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
+    one_run = float(np.median(bench.time_model(_WARM_UP_SHARE * seconds)))
+    turns = int(np.clip(seconds / max(_RUNS_IN_A_TURN * one_run, 1e-9), 1, _MOST_TURNS))
+    times = [(bench.time_model(seconds / turns), bench.time_layers(seconds / turns)) for _ in range(turns)]
+    whole, by_layer = zip(*times, strict=True)
+    if bench.threads < draft.profile["threads"]:
+        draft.note(f"It ran on {bench.threads} of the {draft.profile['threads']} threads asked for.")
     machine = {key: value for key, value in asdict(bench.machine).items() if key != "features"}
     draft.profile.update(
         machine=machine,
         instruction_set=bench.instruction_set,
+        threads=bench.threads,
         time=asdict(summary(np.concatenate(whole).tolist())),
     )
     if by_layer[0] is not None:
-        for layer, times in zip(draft.layers, np.concatenate(by_layer).T, strict=True):
-            timing = summary(times.tolist())
+        for layer, runs in zip(draft.layers, np.concatenate(by_layer).T, strict=True):
+            timing = summary(runs.tolist())
             layer.update(seconds=timing.median_seconds, time=asdict(timing))
     elif draft.is_cuda:
         draft.note("No time per layer: a GPU's kernels are timed only on the machine that has it.")
     else:
         draft.lacks("time per layer")
-    if not draft.is_cuda:
+    if draft.is_cuda:
+        draft.profile.update(gpu=bench.gpu, image=bench.instruction_set)
+        draft.note("On a remote GPU, the time is that of a call from its host, with the copies to and fro.")
+    else:
         _add_limits(draft, bench)
     draft.add_energy(bench.measure_energy)

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
-from typing import Any
 
 from tropc.ir.counts import KINDS
 from tropc.profiling.estimates import summed, with_estimates
+from tropc.profiling.fields import Report
 from tropc.profiling.prices import Prices
 from tropc.runtime.cuda import images
 from tropc.runtime.energy import Energy, NoMeterError
 from tropc.runtime.manifest import Manifest
-
-Report = dict[str, Any]
 
 _OF_LAYERS = ("work", "pairs", "instructions", "lanes", "seconds", "time", "limit_share", "estimated_energy")
 _OF_BUNDLES = (
@@ -92,8 +90,8 @@ class Draft:
         manifest, profile = self.manifest, self.profile
         profile["layers"] = self._running_layers()
         if manifest.vector_bytes:
-            ran = profile["instruction_set"] or manifest.instruction_sets[0]
-            width = manifest.vector_bytes[manifest.instruction_sets.index(ran)]
+            widths = dict(zip(manifest.instruction_sets, manifest.vector_bytes, strict=True))
+            width = widths.get(profile["instruction_set"], manifest.vector_bytes[0])
             profile |= with_estimates(profile["layers"], width, prices)
         else:
             self._lacking += ["counts by type", "the ordinary network's counts", "estimated energy"]

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tropc.profiling.fields import Report
 from tropc.profiling.prices import INSTRUCTION, Prices
 
-Report = dict[str, Any]
-
-PARTS = {"arithmetic": "arithmetic", "memory": "memory", "instruction": "instruction overhead"}
 _PICO = 1e-12
 _ACCESS_BYTES = 8
+_VIEWS = ("written", "compiled", "ordinary")
 _NO_WORK = {"operations": {}, "weight_bytes": 0, "moved_bytes": 0}
 _METHOD = [
     "Arithmetic: every counted operation at its price. A divide is a multiply, a function such as exp is "
@@ -66,7 +65,7 @@ def _joules(
 
 def with_estimates(layers: Sequence[Report], vector_bytes: int, prices: Prices) -> Report:
     """`layers` with their `estimated_energy`, by node and view, and the sums of that and of their `work`."""
-    total = summed(layer["work"] or {} for layer in layers) or {}
+    total = summed([dict.fromkeys(_VIEWS, _NO_WORK), *(layer["work"] or {} for layer in layers)])
 
     def estimate(layer: Report, node: str) -> Report:
         works = layer["work"] or dict.fromkeys(total, _NO_WORK)
@@ -78,14 +77,14 @@ def with_estimates(layers: Sequence[Report], vector_bytes: int, prices: Prices) 
             view: priced(view, modelled_instructions(work["operations"], vector_bytes))
             for view, work in works.items()
         }
-        if works and layer.get("instructions"):
+        if layer.get("instructions"):
             views["executed"] = priced("compiled", sum(layer["instructions"].values()))
         return views
 
     estimates = [{node: estimate(layer, node) for node in prices.nodes} for layer in layers]
     return {
         "layers": [layer | {"estimated_energy": each} for layer, each in zip(layers, estimates, strict=True)],
-        "work": total or None,
+        "work": total,
         "estimated_energy": summed(estimates) or None,
         "estimated_vector_bytes": vector_bytes,
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 from tropc.errors import TropcError
 from tropc.files import replacing
 from tropc.profiling import page, spreadsheet
-from tropc.profiling.estimates import Report
+from tropc.profiling.fields import Report
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tropc.runtime.cuda.dlpack import GpuArray
 from tropc.runtime.cuda.driver import Gpu
 from tropc.runtime.cuda.network import CudaNetwork
 from tropc.runtime.cuda.timing import time_kernels, time_on_gpu
-from tropc.runtime.energy import Energy, measure_energy, nvml_counter
+from tropc.runtime.energy import Energy, NoMeterError, measure_energy, nvml_counter
 from tropc.runtime.timing import Timing
 
 # Launches are queued this far ahead, so that the GPU does not wait for Python.
@@ -35,8 +35,14 @@ def _energy(gpu: Gpu, launch: Callable[[], None], batch: int, timing: Timing) ->
         gpu.synchronize(0)
         return launches * batch
 
-    with nvml_counter(gpu.driver.bus_id(gpu.number)) as counter, gpu.current():
-        return measure_energy(counter, burst)
+    with gpu.current():
+        try:
+            with nvml_counter(gpu.driver.bus_id(gpu.number)) as counter:
+                return measure_energy(counter, burst)
+        except NoMeterError as error:
+            from tropc.runtime.bench import board_energy
+
+            return board_energy(burst, error)
 
 
 def measure_on_gpu(draft: Draft, network: CudaNetwork, inputs: list[np.ndarray], seconds: float) -> None:

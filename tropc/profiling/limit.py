@@ -15,7 +15,7 @@ import numpy as np
 from tropc.runtime.toolchain import zig
 
 # Covers a latency of four cycles on three pipes, and still fits 16 registers.
-_CHAINS = 12
+CHAINS = 12
 _CALL_SECONDS, _FIRST_ROUNDS = 2e-4, 2000
 
 
@@ -28,7 +28,7 @@ class Probe:
     start: Sequence[str]
     rounds: dict[str, Sequence[str]]
     repeat: Sequence[str]
-    chains: int = _CHAINS
+    chains: int = CHAINS
 
     def pairs(self, dtype: str) -> int:
         """In one round."""
@@ -53,7 +53,7 @@ def _x86(register: str, vector_bytes: int) -> Probe:
         return [f"v{add} {x},{w},{t}", f"v{maximum} {t},{chain},{chain}"]
 
     rounds: dict[str, Sequence[str]] = {
-        dtype: [line for chain in range(_CHAINS) for line in pair(*names, f"%{register}{chain}")]
+        dtype: [line for chain in range(CHAINS) for line in pair(*names, f"%{register}{chain}")]
         for dtype, names in _X86_PAIRS.items()
         if (register, dtype) != ("xmm", "int32")  # SSE2 has no such max
     }
@@ -124,7 +124,7 @@ def assembly(probe: Probe) -> str:
     for dtype, one_round in probe.rounds.items():
         name = symbol(dtype)
         lines += [f".globl {name}", f".type {name},%function", f"{name}:", *probe.start]
-        lines += [".p2align 6", "1:", *one_round, *probe.repeat]
+        lines += [".p2align 6", "1:", *one_round, *probe.repeat, f".size {name},.-{name}"]
     return "\n".join([*lines, ".p2align 6", ".Lones:", ".fill 16,4,0x3f803c00", ""])  # normal in either float
 
 

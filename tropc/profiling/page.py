@@ -1,21 +1,20 @@
 """The report as one HTML page, which runs no script and fetches nothing."""
 
-import jinja2
-from markupsafe import Markup
-
 from tropc.formatting import printable
 from tropc.profiling import charts, tables
-from tropc.profiling.estimates import Report
+from tropc.profiling.fields import Report
 
 OPENING = '<!DOCTYPE html>\n<html lang="en" data-generator="tropc profile">'
 
 
 def _as_text(value: object) -> object:
     """Before it is escaped: a control character could hide or reorder what stands beside it."""
-    return value if isinstance(value, Markup) else printable(str(value))
+    return value if hasattr(value, "__html__") else printable(str(value))
 
 
 def render(report: Report) -> str:
+    import jinja2  # a machine that only profiles on its GPU need not have it
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tropc.profiling", "templates"),
         autoescape=True,

@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tropc.errors import TropcError
-from tropc.profiling.classes import CLASSIFIERS
 from tropc.profiling.cpu import measure_on_device
-from tropc.profiling.draft import Draft, Report
+from tropc.profiling.draft import Draft
 from tropc.profiling.estimates import energy_model
+from tropc.profiling.fields import Report
 from tropc.profiling.files import destinations
 from tropc.profiling.gpu import measure_on_gpu
 from tropc.profiling.prices import Prices, read_prices
 from tropc.runtime import CudaNetwork, host, load
-from tropc.runtime.bench import Bench
 from tropc.runtime.loading import check_device
 from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
 from tropc.runtime.timing import time_calls
 from tropc.samples import random_samples
 from tropc.version import __version__
+
+if TYPE_CHECKING:
+    from tropc.runtime.bench import Bench
 
 Path = str | PathLike[str]
 
@@ -62,6 +64,12 @@ def _inputs(manifest: Manifest, batch: int) -> list[np.ndarray]:
         raise TropcError(f"--batch: the inputs for {batch} samples do not fit in memory") from None
 
 
+def _has_classifier(manifest: Manifest) -> bool:
+    from tropc.profiling.classes import CLASSIFIERS  # brings Capstone
+
+    return manifest.architecture in CLASSIFIERS
+
+
 class _Subject:
     """A bundle on its device, where it has run once. So every refusal comes before the first measurement."""
 
@@ -79,7 +87,11 @@ class _Subject:
             device = self._network.device
         in_process = self._network and (self._draft.is_cuda or manifest.system == "web")
         if device != "emulator" and not in_process:
-            self._bench = Bench(bundle, self._inputs, options.batch, device, options.threads, options.core)
+            from tropc.runtime import bench  # a local GPU needs none of its packages
+
+            self._bench = bench.Bench(
+                bundle, self._inputs, options.batch, device, options.threads, options.core
+            )
         self._draft.profile["device"] = device
 
     def _add_time(self) -> None:
@@ -104,7 +116,7 @@ class _Subject:
 
     def _add_instructions(self) -> None:
         draft, manifest, wanted = self._draft, self._draft.manifest, self._options.instructions
-        if draft.is_cuda or manifest.architecture not in CLASSIFIERS:
+        if draft.is_cuda or not _has_classifier(manifest):
             if wanted:
                 draft.note("No executed instructions: they are counted for ARM code that Unicorn runs.")
         elif wanted is None and sum(manifest.totals.values()) > _MOST_EMULATED_OPERATIONS:

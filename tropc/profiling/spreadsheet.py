@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tropc.formatting import printable
-from tropc.profiling.estimates import Report
+from tropc.profiling.fields import Report
 
 _FIRST_COLUMNS = ("bundle", "row", "layer", "op")
 OPENING = ",".join(f'"{column}"' for column in _FIRST_COLUMNS)
@@ -41,7 +41,7 @@ def _rows(report: Report) -> Iterator[Report]:
 
 def render(report: Report) -> str:
     rows = [{_cell(key): _cell(value) for key, value in _flattened(row)} for row in _rows(report)]
-    columns = dict.fromkeys([*_FIRST_COLUMNS, *(key for row in rows for key in row)])
+    columns = dict.fromkeys([*_FIRST_COLUMNS, "seconds", *(key for row in rows for key in row)])
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()

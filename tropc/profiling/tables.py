@@ -9,18 +9,11 @@ import numpy as np
 
 from tropc.formatting import format_bytes, format_count, scaled
 from tropc.ir.counts import KINDS
-from tropc.profiling.classes import ARITHMETIC, CLASSES
-from tropc.profiling.estimates import PARTS, Report
+from tropc.profiling.fields import ARITHMETIC, CLASSES, PARTS, VIEWS, Report
 from tropc.profiling.prices import INSTRUCTION, LARGER, MEMORY, TYPES
 
-VIEWS = {
-    "written": "as written",
-    "compiled": "as compiled",
-    "executed": "as executed",
-    "ordinary": "ordinary network",
-    "ordinary_narrow": "ordinary, same precision",
-}
 MISSING = "-"
+_WORK_COLUMNS = (*KINDS, "weights", "moved")
 _PERCENTILES = ("median", "p90", "p99")
 
 
@@ -91,18 +84,25 @@ def operations(profile: Report) -> Table:
     )
 
 
+def _by_type(works: Report) -> Iterator[list[str]]:
+    for view, label in views_in(works).items():
+        work = works[view]
+        first, *others = ([t, *_counts(work["operations"].get(t), KINDS)] for t in types_in(work) or [""])
+        yield [label, *first, format_bytes(work["weight_bytes"]), format_bytes(work["moved_bytes"])]
+        yield from (["", *row, "", ""] for row in others)
+
+
 def by_type(profile: Report) -> Table:
-    rows = []
-    for view, label in views_in(profile["work"]).items():
-        work = profile["work"][view]
-        sizes = [format_bytes(work[key]) for key in ("weight_bytes", "moved_bytes")]
-        for number, (dtype, kinds) in enumerate(
-            [(t, work["operations"][t]) for t in types_in(work)] or [("", None)]
-        ):
-            rows.append(
-                ["" if number else label, dtype, *_counts(kinds, KINDS), *(["", ""] if number else sizes)]
-            )
-    return Table("Operations by type", ["model", "type"], [*KINDS, "weights", "moved"], rows)
+    return Table("Operations by type", ["model", "type"], _WORK_COLUMNS, list(_by_type(profile["work"])))
+
+
+def layers_by_type(profile: Report) -> Table:
+    rows = [
+        ["" if number else layer["name"], *row]
+        for layer in profile["layers"]
+        for number, row in enumerate(_by_type(layer["work"] or {}))
+    ]
+    return Table("Operations of each layer by type", ["layer", "model", "type"], _WORK_COLUMNS, rows)
 
 
 def instructions(profile: Report) -> Table:
@@ -129,6 +129,15 @@ def lanes(profile: Report) -> Table:
     )
 
 
+def samples(batch: int) -> str:
+    return "one sample" if batch == 1 else f"a batch of {batch:,}"
+
+
+def layer_batch(profile: Report) -> int:
+    """A CPU's layers are timed on one sample, and a GPU's on the batch."""
+    return profile["batch"] if profile["gpu"] else 1
+
+
 def layer_times(profile: Report) -> Table:
     layers = [layer for layer in profile["layers"] if layer["seconds"] is not None]
     total = sum(layer["seconds"] for layer in layers)
@@ -141,7 +150,7 @@ def layer_times(profile: Report) -> Table:
         for layer in layers
     ]
     rows.append(["sum", seconds(total), "", "", "", ""])
-    title = "Measured time" + (", for one sample" if profile["machine"] else "")
+    title = f"Measured time for {samples(layer_batch(profile))}"
     return Table(title, ["layer"], [*_PERCENTILES, "share", "of add+max limit"], rows)
 
 
@@ -181,16 +190,20 @@ def estimates(profile: Report) -> Table:
         for view, label in views_in(views).items()
     ]
     title = f"Estimated energy for one sample, on {profile['estimated_vector_bytes']}-byte vectors"
-    return Table(title, ["node", "model"], [*PARTS.values(), "total"], rows)
+    return Table(
+        title, ["node", "model"], [*(part.replace(" ", "\n") for part in PARTS.values()), "total"], rows
+    )
 
 
-def of_bundle(profile: Report) -> Iterator[Table]:
+def of_bundle(profile: Report, *, details: bool) -> Iterator[Table]:
     """Those for which there are figures."""
     has_layer_times = any(layer["seconds"] is not None for layer in profile["layers"])
     for table, figures in (
         (operations, True),
         (by_type, profile["work"]),
+        (layers_by_type, details and profile["work"]),
         (instructions, profile["instructions"]),
+        (lanes, details and profile["lanes"]),
         (layer_estimates, profile["estimated_energy"]),
         (estimates, profile["estimated_energy"]),
         (kernel_times, profile["kernels"]),
@@ -204,22 +217,23 @@ def measured_energy(energy: Report) -> str:
     return f"{joules(energy['joules'])} ± {scaled(energy['uncertainty_joules'], 'J', energy['joules'])}"
 
 
-def side_by_side(report: Report) -> Table:
-    nodes = list(report["energy_model"]["nodes"])
-    rows = [
-        [
-            *(each["bundle"], each["precision"], format_count(sum(each["counts"].values()))),
-            *(format_count(each["counts"]["multiply"]), format_bytes(each["weight_bytes"])),
-            format_bytes(each["arena_bytes"]),
-            *(joules(dig(each, "estimated_energy", node, "compiled", "joules")) for node in nodes),
-            *(seconds(dig(each, "time", "median_seconds")), _shown(each["energy"], measured_energy)),
-        ]
-        for each in report["bundles"]
-    ]
-    figures = ["operations", "multiplies", "weights", "arena", *(f"estimated\n{node}" for node in nodes)]
-    return Table(
-        "Side by side", ["bundle", "precision"], [*figures, "measured\ntime", "measured\nenergy"], rows
-    )
+def side_by_side(report: Report) -> Iterator[Table]:
+    def counted(each: Report) -> list[str]:
+        counts = sum(each["counts"].values()), each["counts"]["multiply"]
+        sizes = each["weight_bytes"], each["arena_bytes"]
+        return [each["bundle"], each["precision"], *map(format_count, counts), *map(format_bytes, sizes)]
+
+    def spent(each: Report) -> list[str]:
+        estimated = (joules(dig(each, "estimated_energy", node, "compiled", "joules")) for node in nodes)
+        time = seconds(dig(each, "time", "median_seconds"))
+        return [each["bundle"], time, _shown(each["energy"], measured_energy), *estimated]
+
+    bundles, nodes = report["bundles"], list(report["energy_model"]["nodes"])
+    figures = ["operations", "multiplies", "weights", "arena"]
+    yield Table("Side by side", ["bundle", "precision"], figures, list(map(counted, bundles)))
+    figures = ["measured\ntime", "measured\nenergy", *(f"estimated\n{node}" for node in nodes)]
+    title = f"Median time for {samples(bundles[0]['batch'])}, and energy for one"
+    yield Table(title, ["bundle"], figures, list(map(spent, bundles)))
 
 
 def _price_label(key: str) -> str:
@@ -262,9 +276,10 @@ def conditions(profile: Report) -> str | None:
     if not (machine := profile["machine"]):
         return None
     threads, pinned = profile["threads"], machine["pinned"]
+    cores = " and ".join(map(str, sorted(pinned)))
     parts = (
         *(machine["cpu"], profile["instruction_set"]),
-        f"{threads} thread{'s' * (threads > 1)} pinned to core {' and '.join(map(str, pinned))}",
+        f"{threads} thread{'s' * (threads > 1)} pinned to core{'s' * (len(pinned) > 1)} {cores}",
         machine["governor"] and f"governor {machine['governor']}",
         machine["system"],
     )

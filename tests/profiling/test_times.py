@@ -1,0 +1,91 @@
+"""What is made of a device's raw times, and the loop that gives its add+max limit."""
+
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tropc
+from tropc.backends.binaries import read_code
+from tropc.backends.instructions import ARCHITECTURES
+from tropc.profiling import limit
+from tropc.profiling.classes import CLASSIFIERS
+from tropc.runtime.devices.machine import Machine
+from tropc.runtime.energy import Energy
+
+PAIRS = {"narrow": 3 * 13 * 11 * 3 * 9, "wide": 47 * 7 * 6 * 3 * 9, "product": 47 * 7 * 6 * 10}
+LIMIT = 1e9
+
+
+class SteadyBench:
+    """Two cores, on which each layer takes a millisecond."""
+
+    def __init__(self, bundle, inputs, batch, device, threads, core):
+        self.threads, self.instruction_set, self._batch = threads, "neon", batch
+        self.machine = Machine("board", "Linux", "aarch64", "A76", 4, [3, 2], None, None, [])
+
+    def time_model(self, seconds):
+        return self._batch * np.array([3e-3] * 19 + [9e-3])
+
+    def time_layers(self, seconds):
+        return np.tile([1e-3, 1e-3, 0, 1e-3, 0], (10, 1))
+
+    def time_function(self, library, symbol, rounds, seconds=0.1):
+        assert symbol == "add_max_float32"
+        return np.full(10, rounds * 11 * 4 / LIMIT)
+
+    def measure_energy(self):
+        return Energy(0.5, 0.01, 2.0, 100, "a meter", "the board")
+
+
+def test_shares_of_the_limit_and_percentiles_follow_from_the_times(bundles, monkeypatch):
+    monkeypatch.setattr("tropc.runtime.bench.Bench", SteadyBench)
+    monkeypatch.setattr("tropc.profiling.report.load", lambda *_: SimpleNamespace(device="local", run=len))
+    options = {"batch": 4, "threads": 2, "seconds": 0.001}
+    (profile,) = tropc.profile(bundles["arm"], device="local", **options)["bundles"]
+    assert profile["limit_pairs_per_second"] == {"float32": pytest.approx(LIMIT)}
+    assert {layer["name"]: layer["limit_share"] for layer in profile["layers"]} == pytest.approx(
+        {name: pairs / 1e-3 / (2 * LIMIT) for name, pairs in PAIRS.items()}
+    )
+    assert profile["limit_share"] == pytest.approx(sum(PAIRS.values()) / 3e-3 / (2 * LIMIT))
+    time = profile["time"]
+    assert time["median_seconds"] == time["p90_seconds"] == 0.012 < time["p99_seconds"]
+    # The meter changes no estimate, and the emulator gives no time.
+    (emulated,) = tropc.profile(bundles["arm"], device="emulator", **options)["bundles"]
+    assert (profile["energy"]["joules"], emulated["energy"]) == (0.5, None)
+    assert profile["estimated_energy"] == emulated["estimated_energy"]
+    assert not any(each[key] for each in (emulated, *emulated["layers"]) for key in ("time", "limit_share"))
+
+
+def test_this_machine_times_every_layer_on_the_core_that_is_asked_for(bundles):
+    core = min(os.sched_getaffinity(0))
+    (profile,) = tropc.profile(bundles["native"], core=core, seconds=0.01, instructions=False)["bundles"]
+    assert profile["machine"]["pinned"] == [core]
+    assert [layer["name"] for layer in profile["layers"]] == list(PAIRS)
+    for each in (profile, *profile["layers"]):
+        assert (
+            0 < each["time"]["median_seconds"] <= each["time"]["p90_seconds"] <= each["time"]["p99_seconds"]
+        )
+        assert each["limit_share"] > 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "instruction_set"),
+    [("x86_64", "avx512"), ("x86_64", "avx2"), ("x86_64", "sse2"), ("aarch64", "neon"), ("armv7", "neon")],
+)
+def test_a_round_of_the_limit_holds_the_pairs_that_it_claims(architecture, instruction_set):
+    probe = limit.probe_for(architecture, instruction_set)
+    (code,) = read_code(limit.library(probe))
+    functions = {stretch.function: stretch for stretch in code.stretches}
+
+    def lanes(mnemonic, operands, dtype):
+        if architecture in CLASSIFIERS:
+            return CLASSIFIERS[architecture].lanes(mnemonic, operands)
+        return {"xmm": 16, "ymm": 32, "zmm": 64}[operands[:3]] // np.dtype(dtype).itemsize
+
+    for dtype in probe.rounds:
+        function = functions[limit.symbol(dtype)]
+        decoded = list(ARCHITECTURES[code.architecture].decode(function.code, function.address))
+        for word in ("add", "max"):
+            assert sum(lanes(*each, dtype) for each in decoded if word in each[0]) == probe.pairs(dtype)
