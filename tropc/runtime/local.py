@@ -1,6 +1,8 @@
 """The `local` device: the library, loaded into this process. Its calls release the GIL."""
 
 import os
+import sys
+from bisect import bisect_right
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -21,8 +23,11 @@ class LocalDevice:
         tensors = len(manifest.inputs) + len(manifest.outputs)
         self._run = self._library.function(f"{manifest.name}_run_batch", 2 + tensors)
         self._idle_arenas: list[tuple[np.ndarray, int]] = []
+        self._least_shared_batch = sys.maxsize
 
-    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+    def run(self, batch: int, arrays: Sequence[np.ndarray], *, alone: bool = False) -> int:
+        if batch >= self._least_shared_batch and not alone:
+            return self._run_shared(batch, arrays)
         try:
             arena = self._idle_arenas.pop()
         except IndexError:
@@ -32,19 +37,23 @@ class LocalDevice:
         self._idle_arenas.append(arena)
         return status
 
+    def _run_shared(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        raise NotImplementedError
+
 
 class PooledDevice(LocalDevice):
-    """Lends the bundle's pool to every call. The threads start with the first call that can use them."""
+    """Lends the bundle's pool to each call that can use it. The threads start with the first such call."""
 
     def __init__(self, manifest: Manifest, library: bytes, pool_library: bytes, threads: int) -> None:
         super().__init__(manifest, library)
         self._pool_library, self._threads = Library(POOL_LIBRARY, pool_library), threads
-        self._shares_a_sample = arena_bytes(manifest, self._library, 1, threads) > manifest.arena_bytes
         self._team: tuple[Pool, list[Context]] | None = None
+        # The library asks for more memory exactly where it has work to share.
+        self._least_shared_batch = bisect_right(
+            range(sys.maxsize), manifest.arena_bytes, key=lambda batch: arena_bytes(manifest, self._library, batch, threads)
+        )
 
-    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
-        if batch == 1 and not self._shares_a_sample:
-            return LocalDevice.run(self, batch, arrays)
+    def _run_shared(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
         team = self._team
         if team is None or team[0].process != os.getpid():
             self._team = team = Pool(self._pool_library, self._threads), []
@@ -63,23 +72,22 @@ class SplittingDevice(LocalDevice):
 
     def __init__(self, manifest: Manifest, library: bytes, threads: int) -> None:
         super().__init__(manifest, library)
-        self._threads = threads if all(tensor.batched for tensor in manifest.outputs) else 1
+        self._threads = threads
+        if all(tensor.batched for tensor in manifest.outputs):
+            self._least_shared_batch = 2
 
-    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+    def _run_shared(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
         def run_samples(bounds: tuple[int, int]) -> int:
             start, stop = bounds
             parts = [
                 array[start * tensor.shape[0] : stop * tensor.shape[0]] if tensor.batched else array
                 for array, tensor in zip(arrays, self._manifest.inputs + self._manifest.outputs, strict=True)
             ]
-            return LocalDevice.run(self, stop - start, parts)
+            return self.run(stop - start, parts, alone=True)
 
-        if (shares := min(self._threads, batch)) == 1:
-            return super().run(batch, arrays)
+        shares = min(self._threads, batch)
         with ThreadPoolExecutor(shares) as pool:
-            return max(
-                pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1)))
-            )
+            return max(pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1))))
 
 
 def local_device(

@@ -63,7 +63,8 @@ static inline tropc_division tropc_divide(size_t a, size_t b) {
 /* What `threads` need beyond the arena of one. Samples and slices never run side by side at the same time. */
 static size_t tropc_team_bytes(size_t batch, size_t threads) {
   if (threads < 2) return 0;
-  size_t samples = SAMPLES_ARE_APART && batch ? tropc_times(tropc_min(batch, threads) - 1, SAMPLE_BYTES) : 0;
+  size_t abreast = SAMPLES_ARE_APART ? tropc_min(batch >> SAMPLES_PER_THREAD_BITS, threads) : 0;
+  size_t samples = abreast ? tropc_times(abreast - 1, SAMPLE_BYTES) : 0;
   size_t slices = tropc_times(threads - 1, SCRATCH_BYTES), most = samples > slices ? samples : slices;
   return most || SHARES_SAMPLE ? __builtin_elementwise_add_sat(most, threads * sizeof(tropc_seat)) : 0;
 }
