@@ -38,7 +38,7 @@ static tropc_pool pool;
 static region guarded(size_t bytes, placement place) {
   size_t page = (size_t)sysconf(_SC_PAGESIZE), room = (bytes + place.gap + page - 1) / page * page;
   unsigned char *pages = mmap(NULL, room + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  EXPECT(pages != MAP_FAILED && !mprotect(pages + page, room, PROT_READ | PROT_WRITE));
+  EXPECT(pages != MAP_FAILED && (!room || !mprotect(pages + page, room, PROT_READ | PROT_WRITE)));
   memset(pages + page, 0xff, room); /* NaN, as floats */
   return (region){pages, pages + page + (place.at_start ? place.gap : room - bytes - place.gap), room + 2 * page, bytes};
 }
@@ -80,7 +80,7 @@ static void try(way w) {
     if (i >= INPUTS) continue;
     memcpy(tensors[i], wanted[i], regions[i].bytes);
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    EXPECT(!mprotect(regions[i].pages + page, regions[i].mapped - 2 * page, PROT_READ));
+    EXPECT(!regions[i].bytes || !mprotect(regions[i].pages + page, regions[i].mapped - 2 * page, PROT_READ));
   }
   net_context context;
   tropc_status status = net_init(&context, arena.start, arena.bytes, batch, w.threads);

@@ -12,6 +12,7 @@ from tests.backends.test_c_api import COMPILERS, STRICT
 from tests.conftest import require
 from tests.models import normal, parse
 from tropc.passes import partition, slicing
+from tropc.runtime.toolchain import C_SOURCES
 
 CONTRACTS = Path(__file__).with_name("contracts.c")
 
@@ -55,11 +56,26 @@ def varied_inputs(batch=7, picks=(4, -5)):
 
 
 def compile_program(bundle, target, program, *sources, flags=("-static",)):
-    """`sources` are linked with `contracts.c`; by default, the bundle's pool and static library."""
-    sources = sources or (bundle / "tropc_pool.c", bundle / "libnet.a")
-    command = [require(COMPILERS[target]), "-std=c99", *STRICT, "-pthread", *flags, "-I", bundle]
+    """`sources` are linked with `contracts.c`; by default, the pool and the bundle's static library."""
+    sources = sources or (C_SOURCES / "tropc_pool.c", bundle / "libnet.a")
+    command = [
+        require(COMPILERS[target]),
+        "-std=c99",
+        *STRICT,
+        "-pthread",
+        *flags,
+        "-I",
+        bundle,
+        "-I",
+        C_SOURCES,
+    ]
     subprocess.run([*command, CONTRACTS, *sources, "-o", program], check=True)
     return program
+
+
+def sanitized(program):
+    """The sanitizers of GCC 12 cannot map their memory where a newer kernel randomizes addresses widely."""
+    return [require("setarch"), "--addr-no-randomize", program]
 
 
 def run_contracts(command, inputs, status=0):

@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tests import model_set
 from tests.conftest import require
-from tests.embedding.programs import compile_program, run_contracts, varied_inputs, varied_model
+from tests.embedding.programs import compile_program, run_contracts, sanitized, varied_inputs, varied_model
 from tropc.backends.glue import ENTRY_POINTS
 from tropc.frontend.operators import attach_functions
 from tropc.runtime import load
@@ -63,8 +63,7 @@ def test_the_runtime_is_clean_under_sanitizers(varied, tmp_path, sanitizers):
     kernels = bundle / f"{read_manifest(bundle).instruction_sets[0]}.o"
     sources = bundle / "tropc_pool.c", tmp_path / "glue.o", kernels
     program = compile_program(bundle, "native", tmp_path / "contracts", *sources, flags=flags)
-    # The sanitizers of GCC 12 cannot map their memory where a newer kernel randomizes addresses widely.
-    command = [require("setarch"), "--addr-no-randomize", program]
+    command = sanitized(program)
     for inputs in (varied_inputs(), varied_inputs(batch=1)):
         outputs, shared = run_contracts(command, inputs)
         assert outputs == as_bytes(load(bundle)(*inputs))

@@ -32,6 +32,11 @@ def misaligned(array):
     return np.frombuffer(bytearray(1) + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
 
 
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -43,6 +48,8 @@ def misaligned(array):
         read_only,
         misaligned,
         lambda x: pytest.importorskip("torch").from_numpy(x),
+        lambda x: pytest.importorskip("torch").tensor(x, requires_grad=True).mT.contiguous().mT,
+        OnlyDLPack,
     ],
 )
 def test_any_memory_layout_gives_the_result_of_its_contiguous_copy(network, form):

@@ -50,7 +50,9 @@ class PooledDevice(LocalDevice):
         self._team: tuple[Pool, list[Context]] | None = None
         # The library asks for more memory exactly where it has work to share.
         self._least_shared_batch = bisect_right(
-            range(sys.maxsize), manifest.arena_bytes, key=lambda batch: arena_bytes(manifest, self._library, batch, threads)
+            range(sys.maxsize),
+            manifest.arena_bytes,
+            key=lambda batch: arena_bytes(manifest, self._library, batch, threads),
         )
 
     def _run_shared(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
@@ -87,7 +89,9 @@ class SplittingDevice(LocalDevice):
 
         shares = min(self._threads, batch)
         with ThreadPoolExecutor(shares) as pool:
-            return max(pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1))))
+            return max(
+                pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1)))
+            )
 
 
 def local_device(

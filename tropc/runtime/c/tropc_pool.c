@@ -1,4 +1,4 @@
-/* C99, on POSIX threads with GCC or Clang, or on 64-bit Windows with any compiler. See tropc_pool.h. */
+/* C99, on POSIX threads with GCC or Clang, or on x86-64 Windows with any compiler. See tropc_pool.h. */
 #if !defined _WIN32 && !defined __APPLE__ && !defined _POSIX_C_SOURCE
 #define _POSIX_C_SOURCE 200809L
 #endif
@@ -9,15 +9,26 @@
 #include "tropc_pool.h"
 
 #ifdef _WIN32
+#if !defined _M_X64 && !defined __x86_64__
+#error "On Windows, this pool is for x86-64, as bundles are."
+#endif
 #include <windows.h>
+#include <intrin.h>
 
 typedef HANDLE thread, semaphore;
 #define THREAD_FUNCTION(name) DWORD WINAPI name(void *argument)
-#define LOAD(word) ((size_t)ReadAcquire64((LONG64 *)&(word)))
+#define LOAD(word) load(&(word))
 #define ADD(word, amount) ((size_t)InterlockedAdd64((LONG64 *)&(word), amount))
 #define EXCHANGE(word, value) ((size_t)InterlockedExchange64((LONG64 *)&(word), (LONG64)(value)))
 #define REPLACE(word, old, new) (InterlockedCompareExchange64((LONG64 *)&(word), (LONG64)(new), (LONG64)(old)) == (LONG64)(old))
 #define RELAX() YieldProcessor()
+
+/* On x86-64 every load acquires, so only the compiler needs holding back. */
+static size_t load(volatile size_t *word) {
+  size_t value = *word;
+  _ReadWriteBarrier();
+  return value;
+}
 
 static int start(thread *t, LPTHREAD_START_ROUTINE body, void *argument) {
   return (*t = CreateThread(NULL, 0, body, argument, 0, NULL)) != NULL;
@@ -104,7 +115,7 @@ static void take(semaphore *s) {
 #define STORE(word, value) ((void)EXCHANGE(word, value))
 
 /* Waking a thread takes tens of microseconds, so one stays awake across the gaps between a model's layers. */
-enum { WATCH_MICROSECONDS = 200, LOOKS_PER_YIELD = 64 };
+enum { WATCH_MICROSECONDS = 200, EAGER_MICROSECONDS = 10, LOOKS_PER_ROUND = 32 };
 
 typedef struct state {
   void (*task)(void *, size_t);
@@ -127,19 +138,18 @@ static size_t take_one(size_t *count) {
   return seen;
 }
 
-/* Waits a short while for `*word` to differ from `value`, and says whether it did. It yields as it goes, since the
- * thread that it waits for may need this core. */
-static int changes_soon(size_t *word, size_t value) {
-  uint32_t since = 0;
-  for (int round = 0;; round++) {
-    for (int look = 0; look < LOOKS_PER_YIELD; look++) {
+/* Waits a short while for `*word` to differ from `value`, and says whether it did. An idle helper is `polite`, since
+ * the caller may need its core. The caller is not: on a busy machine, each yield would cost it a time slice. */
+static int changes_soon(size_t *word, size_t value, int polite) {
+  uint32_t since = microseconds();
+  for (uint32_t waited = 0; waited < WATCH_MICROSECONDS; waited = microseconds() - since) {
+    if (polite && waited > EAGER_MICROSECONDS) give_way();
+    for (int look = 0; look < LOOKS_PER_ROUND; look++) {
       if (LOAD(*word) != value) return 1;
       RELAX();
     }
-    if (!round) since = microseconds();
-    else if (microseconds() - since > WATCH_MICROSECONDS) return 0;
-    give_way();
   }
+  return 0;
 }
 
 static void run_untaken(state *s) {
@@ -151,7 +161,7 @@ static void run_untaken(state *s) {
 
 static THREAD_FUNCTION(help) {
   state *s = (state *)argument;
-  for (int awake = 0; !LOAD(s->ending); awake = changes_soon(&s->untaken, 0)) {
+  for (int awake = 0; !LOAD(s->ending); awake = changes_soon(&s->untaken, 0, 1)) {
     if (!awake) {
       ADD(s->sleepers, 1);
       /* If work came meanwhile, stay up, unless its caller has already counted this thread and will post. */
@@ -180,7 +190,7 @@ size_t tropc_pool_init(tropc_pool *pool, size_t threads) {
 
 static void wait_for_helpers(state *s) {
   for (size_t left; (left = LOAD(s->unfinished)) > 1;)
-    if (!changes_soon(&s->unfinished, left)) {
+    if (!changes_soon(&s->unfinished, left, 0)) {
       if (ADD(s->unfinished, -1)) take(&s->done);
       return;
     }
