@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -131,3 +132,11 @@ def test_a_board_with_numpy_alone_runs_its_bundle_and_refuses_another(varied, bu
     assert refusal.startswith(f"{foreign} needs {read_manifest(foreign).architecture} linux")
     with np.load(tmp_path / "outputs.npz") as outputs:
         assert_same(outputs.values(), load(varied["native"]).run(inputs))
+
+
+@pytest.mark.parametrize("machine", ["armv7l", "aarch64"])
+def test_a_32_bit_python_on_arm_takes_armv7_bundles_whatever_its_kernel(monkeypatch, machine):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr(sys, "maxsize", 2**31 - 1)
+    assert host.runs("armv7", "neon")
+    assert not host.runs("aarch64", "neon")

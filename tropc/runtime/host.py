@@ -46,8 +46,15 @@ def suffice(features: Iterable[str], instruction_set: str) -> bool:
     return _NEEDED_FLAGS.get(instruction_set, set()) <= set(features)
 
 
+def _architecture() -> str:
+    """That of this process: a Raspberry Pi often runs 32-bit programs on a 64-bit kernel."""
+    machine = platform.machine()
+    is_32_bit_arm = machine in ("armv7l", "armv8l", "aarch64") and sys.maxsize < 2**32
+    return "armv7" if is_32_bit_arm else machine
+
+
 def runs(architecture: str, instruction_set: str) -> bool:
-    if sys.platform != "linux" or platform.machine() != architecture:
+    if sys.platform != "linux" or _architecture() != architecture:
         return False
     return suffice(_cpu_info("(?:flags|Features)").split(), instruction_set)
 
