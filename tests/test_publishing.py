@@ -12,6 +12,7 @@ from tropc.naming import bundle_name
 from tropc.runtime import load
 
 FILES = {"libnet.so", "libnet.a", "net.h", "example.c", "CMakeLists.txt", "manifest.json"}
+FILES |= {"tropc_pool.c", "tropc_pool.h", "libtropc_pool.so", "tropc-runtime.zip"}
 
 
 def snapshot(folder):

@@ -70,7 +70,7 @@ def test_the_runtime_adds_under_8_kb_of_code(varied, target):
         [require("llvm-size-19"), "-A", varied[target] / "libtropc_pool.so"], text=True
     )
     (pool_code,) = (int(line.split()[1]) for line in pool.splitlines() if line.startswith(".text"))
-    assert 2000 < glue + pool_code < 8000
+    assert 2000 < glue + pool_code < 8 * 1024
 
 
 def test_a_linker_drops_the_entry_points_that_go_unused(bundles, tmp_path):

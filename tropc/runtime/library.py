@@ -11,15 +11,13 @@ from tropc.errors import TropcError
 
 _CLOSE_ON_EXEC = 1
 
-_borrow: Callable[..., ctypes.c_char] = ctypes.c_char.from_buffer
-_addressof = ctypes.addressof
+_pointer_at = ctypes.c_size_t.from_address
+_OBJECT_HEADER = object.__basicsize__
 
 
 def address_of(array: np.ndarray) -> int:
-    try:
-        return _addressof(_borrow(array))  # several times quicker than array.ctypes, but needs writable bytes
-    except (TypeError, ValueError):
-        return array.ctypes.data
+    """As NumPy's C macro PyArray_DATA finds it. `array.ctypes` would take longer than a small model."""
+    return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
 def _unload(handle: int, descriptor: int) -> None:

@@ -21,24 +21,24 @@ class Device(Protocol):
 
 
 def _as_array(given: Any) -> np.ndarray:
-    if getattr(given, "requires_grad", False):
-        given = given.detach()
-    only_dlpack = hasattr(given, "__dlpack__") and not hasattr(given, "__array__")
-    return np.from_dlpack(given) if only_dlpack else np.asarray(given)
+    if hasattr(given, "__array__"):
+        return np.asarray(given.detach() if getattr(given, "requires_grad", False) else given)
+    return np.from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
 
 
-def _conformed(given: Any, tensor: Tensor) -> np.ndarray:
+def _conformed(given: Any, tensor: Tensor, dtype: np.dtype) -> np.ndarray:
     """A contiguous, aligned array of the input's type."""
     try:
-        array = _as_array(given)
+        array = given if type(given) is np.ndarray else _as_array(given)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise TropcError(f"input {tensor.name!r} is not an array: {error}") from error
-    if not np.can_cast(array.dtype, tensor.dtype):
+    try:
+        return array.astype(dtype, "C", "safe", copy=not array.flags.aligned)
+    except TypeError:
         raise TropcError(
             f"input {tensor.name!r} is {array.dtype}, but the model takes {tensor.dtype}. "
             f"Convert it with .astype('{tensor.dtype}')."
-        )
-    return np.require(array, tensor.dtype, ["C_CONTIGUOUS", "ALIGNED"])
+        ) from None
 
 
 class Network:
@@ -48,6 +48,7 @@ class Network:
         self.manifest, self.device, self.threads = manifest, device_name, threads
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self._run = device.run
+        self._names = [tensor.name for tensor in self.inputs]
         self._input_types = [np.dtype(tensor.dtype) for tensor in self.inputs]
         # The inputs' shapes in the last call, with its batch and its outputs' shapes and types.
         self._last: tuple[Any, int, list[Any]] = (None, 0, [])
@@ -90,7 +91,9 @@ class Network:
         raise TropcError(f"bundle {self.manifest.name!r} returned status {status}")
 
     def _in_order(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-        names = [tensor.name for tensor in self.inputs]
+        names = self._names
+        if not arrays and list(named) == names:
+            return list(named.values())
         if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
             given = [f"{len(arrays)} by position"] * bool(arrays) + [str(list(named))] * bool(named)
             raise TropcError(
@@ -118,10 +121,9 @@ class Network:
             self._in_order(arrays, {})
         inputs, shapes = [], []
         for place, array in enumerate(arrays):
-            if not (
-                type(array) is np.ndarray and array.dtype is self._input_types[place] and array.flags.carray
-            ):
-                array = _conformed(array, self.inputs[place])
+            dtype = self._input_types[place]
+            if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
+                array = _conformed(array, self.inputs[place], dtype)
             inputs.append(array)
             shapes.append(array.shape)
         known, batch, forms = self._last

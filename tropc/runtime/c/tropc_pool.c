@@ -88,7 +88,8 @@ static long process(void) { return (long)getpid(); }
 static uint32_t microseconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  return (uint32_t)now.tv_sec * 1000000u + (uint32_t)(now.tv_nsec / 1000);
+  /* Shifts are near enough, and keep multiplies out of this library too. The jump each second only ends a wait early. */
+  return ((uint32_t)now.tv_sec << 20) + (uint32_t)(now.tv_nsec >> 10);
 }
 
 #ifdef __APPLE__ /* which has no unnamed POSIX semaphores */
