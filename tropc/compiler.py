@@ -93,6 +93,7 @@ def _build(
         libraries=PLATFORMS[cpu_side.system].libraries(name, cpu_side),
         vector_bytes=built.vector_bytes,
         copies_outputs=built.copies_outputs,
+        footprint=built.footprint,
     )
     write_manifest(manifest, folder)
     return manifest

@@ -1,6 +1,5 @@
 """The IR's scalar functions on machine vectors."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,38 +9,33 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tropc.backends import elementary, narrow_words, tir
+from tropc.backends import elementary, float_order, narrow_words, tir
 from tropc.backends.tir import Block, Expr
 from tropc.backends.vectors import Vector
 from tropc.ir.expression import CONVERSIONS, Expression, Literal, interpret
 from tropc.ir.machine import VectorUnit
 
 
-def _is_number(vector: Vector) -> bool:
-    scalar = vector.expr.value if isinstance(vector.expr, tirx.Broadcast) else vector.expr
-    return isinstance(scalar, tirx.FloatImm) and not math.isnan(scalar.value)
+def _through_pointer(word: Expr) -> Expr:
+    pointer = tirx.reinterpret(tir.pointer_type("int8"), tirx.Cast("uint64", tirx.Cast("uint32", word)))
+    hidden = tirx.call_llvm_pure_intrin(pointer.ty, "llvm.strip.invariant.group", pointer)
+    return tirx.Cast(word.ty, tirx.reinterpret("uint64", hidden))
 
 
-def _float_extremum(name: str, unit: VectorUnit, a: Vector, b: Vector) -> Vector:
-    if unit.propagates_nan:
-        return a.intrinsic(f"llvm.{name}", b)
-    a, b = (b, a) if _is_number(b) else (a, b)
-    result = a.apply(tir.SECOND_ON_NAN[name], b)
-    return result if _is_number(a) else a.equals(a).select(result, a)
-
-
-def _fenced(a: Vector) -> Vector:
+def _fenced(a: Vector, unit: VectorUnit) -> Vector:
     """Hides a value from LLVM's rewrites, at no cost. The fence itself takes only floats."""
     floats = a.lanes * np.dtype(a.dtype).itemsize // 4
     if a.dtype == "float16":
         return a.intrinsic("llvm.arithmetic.fence")
+    if unit.core and a.lanes == 1 and floats <= 1 and not a.is_float:  # which spares a trip to the FPU
+        return a.apply(_through_pointer)
     if not floats:
-        return _fenced(a.cast("int32")).cast(a.dtype)
+        return _fenced(a.cast("int32"), unit).cast(a.dtype)
     as_floats = tirx.reinterpret(tir.vector_type("float32", floats), a.block.bind(a.expr))
     return a.apply(lambda _: tirx.reinterpret(a.expr.ty, tir.intrinsic("llvm.arithmetic.fence")(as_floats)))
 
 
-def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> Vector:
+def _wrapping(unit: VectorUnit, operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> Vector:
     """TVM tells LLVM that integers do not overflow. At twice the width they cannot; LLVM narrows again."""
     if a.is_float:
         return a.apply(operation, b)
@@ -53,7 +47,7 @@ def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Vector, b: Vector) -> 
             a.expr.ty, operation(*(tirx.Cast(wide, tirx.Cast(signed, each)) for each in operands))
         )
 
-    return _fenced(a.apply(widened, b))  # or a + a + a would become a multiply
+    return _fenced(a.apply(widened, b), unit)  # or a + a + a would become a multiply
 
 
 @dataclass(frozen=True)
@@ -185,8 +179,8 @@ def _cast(unit: VectorUnit, a: Vector, dtype: str) -> Vector:
 
 def _llvm_dialect(unit: VectorUnit) -> Dialect:
     on_floats: dict[str, Callable[..., Vector]] = {
-        "maximum": partial(_float_extremum, "maximum", unit),
-        "minimum": partial(_float_extremum, "minimum", unit),
+        "maximum": partial(float_order.extremum, "maximum", unit),
+        "minimum": partial(float_order.extremum, "minimum", unit),
         "absolute": abs,
         "floor": elementary.floor,
         "ceil": elementary.ceil,
@@ -198,7 +192,9 @@ def _llvm_dialect(unit: VectorUnit) -> Dialect:
         "erf": elementary.erf,
         "power": elementary.power,
     }
-    return Dialect(_wrapping, on_floats, quotient=partial(_quotient, unit), cast=partial(_cast, unit))
+    return Dialect(
+        partial(_wrapping, unit), on_floats, quotient=partial(_quotient, unit), cast=partial(_cast, unit)
+    )
 
 
 def compute(
@@ -210,4 +206,4 @@ def compute(
 ) -> Expr:
     """`compute_in` for a CPU."""
     result = compute_in(_llvm_dialect(unit), block, expression, operands, lanes)
-    return (result if operands else _fenced(result)).expr  # or a fill could become a call to memset
+    return (result if operands else _fenced(result, unit)).expr  # or a fill could become a call to memset

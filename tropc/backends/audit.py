@@ -8,6 +8,7 @@ from typing import Any
 from tropc.backends.binaries import Stretch, read_code
 from tropc.backends.instructions import ARCHITECTURES
 from tropc.backends.instructions.architecture import Architecture
+from tropc.backends.instructions.cortex_m import with_helium
 from tropc.errors import TropcError
 
 # This function may make one call through a pointer: into the parallel-for that the caller lends, which runs
@@ -15,6 +16,7 @@ from tropc.errors import TropcError
 CALLS_PARALLEL_FOR = "tropc_call_parallel_for"
 # An fp16 bundle asks Linux, once, whether the CPU can run it.
 _DETECTS_HALVES, _ASKS_THE_SYSTEM = "tropc_detect_halves", ("svc", "mrs")
+_PADDING = {("nop", ""), ("nop.w", ""), ("mov", "r8, r8")}
 _CALLS = {"call", "blr", "blx"}
 
 
@@ -36,6 +38,9 @@ class FunctionAudit:
 @dataclass(frozen=True)
 class Audit:
     functions: dict[str, FunctionAudit]
+
+    def callees(self, name: str) -> set[str]:
+        return self.functions[name].callees if name in self.functions else set()
 
     def is_multiplication_free(self, name: str) -> bool:
         """Whether the function, and everything that it can reach, is there and clean."""
@@ -76,8 +81,10 @@ def _instructions(
     for number, (address, code) in enumerate(stretch.runs()):
         decoded = list(architecture.decode(code, address))
         yield from decoded
-        last = next((" ".join(each) for each in reversed(decoded) if each[0] != "nop"), "")
-        is_safe = architecture.leaves and architecture.leaves.fullmatch(last)
+        last = next((each for each in reversed(decoded) if each not in _PADDING), ("", ""))
+        # Thumb-1 reaches the far parts of a function by a call, which does not return.
+        is_far_jump = last[0] == "bl" and int(last[1].lstrip("#"), 0) in stretch.addresses
+        is_safe = is_far_jump or (architecture.leaves and architecture.leaves.fullmatch(" ".join(last)))
         if number < len(stretch.pools) and (code or not number) and not is_safe:
             audit.unknown["constants that may be run"] += 1
 
@@ -86,6 +93,8 @@ def _examine(
     audit: FunctionAudit, stretch: Stretch, architecture: Architecture, entries: dict[int, str]
 ) -> None:
     may_call_out = stretch.function == CALLS_PARALLEL_FOR
+    if architecture.multiplying_functions and architecture.multiplying_functions.fullmatch(audit.name):
+        audit.multiplies["routine"] += 1
     for mnemonic, operands in _instructions(audit, stretch, architecture):
         audit.instructions += 1
         if may_call_out and mnemonic in _CALLS and not operands.lstrip("#")[0].isdigit():
@@ -110,8 +119,9 @@ def audit_library(*libraries: bytes) -> Audit:
         stretches = [stretch for stretch in code.stretches if stretch.code]
         if not stretches:
             raise TropcError("it holds no machine code")
+        architecture = with_helium(code.listing) if code.listing else ARCHITECTURES[code.architecture]
         entries = {stretch.address: stretch.function for stretch in stretches}
         for stretch in stretches:
             found = functions.setdefault(stretch.function, FunctionAudit(stretch.function))
-            _examine(found, stretch, ARCHITECTURES[code.architecture], entries)
+            _examine(found, stretch, architecture, entries)
     return Audit(functions)

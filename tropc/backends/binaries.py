@@ -15,6 +15,7 @@ from tropc.errors import TropcError
 from tropc.runtime import library_images
 
 BETWEEN_FUNCTIONS = "(between functions)"
+LISTING_SECTION = ".listing"
 _ELF_MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 _ARM_FILL = b"\0\xd4"  # what the linker puts between the objects of a 32-bit ARM file
 
@@ -49,6 +50,7 @@ class Code:
 
     architecture: str
     stretches: list[Stretch]
+    listing: str | None = None  # the assembly that it was made from, if the file keeps that
 
 
 def symbols_of(elf: ELFFile, kind: str) -> list[Any]:
@@ -92,7 +94,9 @@ def _arm32_code(elf: ELFFile, functions: list[tuple[int, int, str]]) -> Code:
 
     stretches = _executable(elf, [(address & ~1, size, name) for address, size, name in functions])
     code = [each for each in stretches if each.function != BETWEEN_FUNCTIONS or each.code.strip(_ARM_FILL)]
-    return Code("thumb" if 1 in encodings else "armv7", list(map(with_pools, code)))
+    kept = elf.get_section_by_name(LISTING_SECTION)
+    listing = kept.data().decode(errors="replace") if kept else None
+    return Code("thumb" if 1 in encodings else "armv7", list(map(with_pools, code)), listing)
 
 
 def _read_elf(library: bytes) -> list[Code]:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tropc.backends.audit import Audit, audit_library
 from tropc.backends.calls import Calls
+from tropc.backends.cortex_m.footprint import footprint
+from tropc.backends.cortex_m.routines import MULTIPLYING
 from tropc.backends.glue import ENTRY_POINTS, c_sources
 from tropc.backends.platforms import PLATFORMS
 from tropc.backends.platforms.linking import Linking, Slice
@@ -37,6 +39,7 @@ class Built:
     encoded: Graph  # with its operands as the kernels take them
     vector_bytes: list[int]  # of each instruction set
     copies_outputs: bool
+    footprint: dict[str, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,16 @@ def build_for_cpu(
         _write_slice(each, name, inputs, outputs, place) for each, place in zip(lowered, folders, strict=True)
     ]
     platform, first = PLATFORMS[target.system], lowered[0]
-    platform.link(Linking(name, target, inputs, outputs, arena_bytes, folder, slices))
+    job, libraries = (
+        Linking(name, target, inputs, outputs, arena_bytes, folder, slices),
+        platform.libraries(name, target),
+    )
+    platform.link(job)
+    audit = audit_library(*((folder / file).read_bytes() for file in libraries))
+    multiplying = list(dict.fromkeys(symbol for each in lowered for symbol in each.multiplying()))
+    routines = {
+        callee for kernel in multiplying for callee in audit.callees(kernel) if MULTIPLYING.fullmatch(callee)
+    }
     return Built(
         architecture=target.architecture,
         instruction_sets=[each.name for each in target.instruction_sets],
@@ -124,8 +136,9 @@ def build_for_cpu(
             [symbol for each in lowered for symbol in each.kernels(layer)]
             for layer in range(len(first.layers))
         ],
-        multiplying=list(dict.fromkeys(symbol for each in lowered for symbol in each.multiplying())),
-        audit=audit_library(*((folder / file).read_bytes() for file in platform.libraries(name, target))),
+        multiplying=multiplying + sorted(routines),
+        audit=audit,
+        footprint=footprint(job, libraries[0], audit) if target.unit.core else None,
         encoded=first.encoded,
         copies_outputs=bool(first.program.closing.steps),
         vector_bytes=[each.unit.bytes for each in target.instruction_sets],

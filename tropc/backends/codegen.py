@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.ir import TupleType
 
 from tropc.backends import llvm_text, tir
+from tropc.backends.cortex_m.listing import write_listing
 from tropc.backends.map_schedule import assignment_loops
 from tropc.backends.pointer_walk import walk_pointers
 from tropc.backends.reduce_schedule import reduction_loops
@@ -75,15 +76,18 @@ def write_functions(
             "mtriple": triple,
             "mcpu": instruction_set.llvm_cpu,
             "mattr": list(instruction_set.llvm_features),
-            "opt-level": 2,
-            **({"vector-width": 128} if triple.startswith("wasm") else {}),  # or TVM warns that it guesses so
+            "opt-level": 0 if instruction_set.unit.core else 2,
+            # Or TVM warns that it guesses so.
+            **({"vector-width": 128} if triple.startswith(("wasm", "thumb")) else {}),
         }
     )
     module = tvm.IRModule(functions)
     with target:
         module = _TO_VECTORS(tirx.transform.BindTarget(target)(module))
         built = tvm.get_global_func("target.build.llvm")(module, target)
-    if llvm_text.needs_tidying(triple):
+    if instruction_set.unit.core:
+        write_listing(built.inspect_source("ll"), triple, instruction_set, path.with_suffix(".s"))
+    elif llvm_text.needs_tidying(triple):
         llvm_text.write_tidy_object(built.inspect_source("ll"), triple, path)
     else:
         built.write_to_file(str(path), "o")

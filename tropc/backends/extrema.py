@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tropc.backends import tir
-from tropc.backends.tir import SECOND_ON_NAN, Expr, intrinsic
+from tropc.backends import float_order, tir
+from tropc.backends.tir import SECOND_ON_NAN, Expr
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_FUNCTION, Arithmetic, Reducer
 
@@ -23,15 +23,15 @@ def _on_bits(pick: Callable[[Expr, Expr], Expr], dtype: str, values: Sequence[Ex
 def reduction_step(
     reducer: Reducer, arithmetic: Arithmetic, unit: VectorUnit, *, may_meet_nan: bool
 ) -> Callable[[Expr, Expr], Expr]:
-    """One step of a reduction. Where no NaN can appear, it is one instruction on every processor."""
+    """One step of a reduction. Where no NaN can appear, it is one instruction on every large processor."""
     name = REDUCER_FUNCTION[reducer]
     if name in COMBINE:
         return COMBINE[name]
     if may_meet_nan or unit.propagates_nan:
-        return intrinsic(f"llvm.{name}")
+        return functools.partial(float_order.keeping_nan, name, unit)
     if arithmetic.orders_as_integers and unit.compares_integers:
         return lambda a, b: _on_bits(SECOND_ON_NAN[name], "int32", (a, b))
-    return SECOND_ON_NAN[name]
+    return functools.partial(float_order.of_numbers, name, unit)
 
 
 def extreme_of(values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit) -> Expr:

@@ -102,6 +102,8 @@ def render_sources(
         most_threads=MOST_THREADS,
     )
     templates = {f"{name}.h": "model.h", "example.c": "example.c", "CMakeLists.txt": "CMakeLists.txt"}
+    if target.unit.core:
+        templates["example.c"] = "cortex-m/example.c"
     return {
         file: environment.get_template(f"{template}.jinja").render()
         for file, template in (templates | entry_points).items()

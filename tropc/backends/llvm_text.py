@@ -25,13 +25,17 @@ def needs_tidying(triple: str) -> bool:
     return any(system in triple for system in _ABI_ATTRIBUTES)
 
 
+def tidied(module: str, visibility: str, attributes: str) -> str:
+    text = _KERNEL_HEAD.sub(rf"define {visibility} \1 {attributes}", _HALF_HELPERS.sub("", module))
+    return text.replace(_DEBUG_VERSION, '"unused"')
+
+
 def write_tidy_object(module: str, triple: str, path: Path) -> None:
     attributes = next(words for system, words in _ABI_ATTRIBUTES.items() if system in triple)
     # In COFF, "hidden" becomes a directive that Microsoft's linker does not know.
     visibility = "dso_local" if "windows" in triple else "hidden"
-    text = _KERNEL_HEAD.sub(rf"define {visibility} \1 {attributes}", _HALF_HELPERS.sub("", module))
     source = path.with_suffix(".ll")
-    source.write_text(text.replace(_DEBUG_VERSION, '"unused"'))
+    source.write_text(tidied(module, visibility, attributes))
     zig(
         *(
             "clang",

@@ -6,6 +6,7 @@ and the lanes are combined at the end.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -21,7 +22,7 @@ from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_FUNCTION, identity_of
 from tropc.ir.program import Reduction
 from tropc.ir.view import Buffer, View
-from tropc.passes.staging import SHORT_STRIDE, floor_power_of_two
+from tropc.passes.staging import SHORT_STRIDE
 from tropc.passes.tiling import CHAINS
 
 _UNROLLED_TERMS = 9
@@ -35,7 +36,7 @@ def _vector_axis(reduction: Reduction, unit: VectorUnit) -> int:
     results = math.prod(shape[: reduction.kept_axes])
 
     def cycles(axis: int) -> float:
-        width = floor_power_of_two(min(unit.lanes, shape[axis]))
+        width = unit.width_within(shape[axis])
         strides = [abs(view.strides[axis]) for view in reduction.sources]
         per_vector = 1 + sum(max(1, stride) if stride <= SHORT_STRIDE else width for stride in strides)
         total = math.prod(shape) / shape[axis] * math.ceil(shape[axis] / width) * per_vector
@@ -168,7 +169,9 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
 
             return emitter.accumulate(block, [*outer, rounds], terms, chains * count, size)
 
-        for size in (width >> halvings for halvings in range(width.bit_length())):
+        for size, narrower in itertools.pairwise(
+            [*(each for each in emitter.unit.widths if each <= width), 0]
+        ):
             for most in (most_chains, most_chains - 1):
                 if chains := min(most, (extent - done) // size):
                     rounds = (extent - done) // (chains * size)
@@ -176,8 +179,8 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
                     done += rounds * chains * size
             combine = functools.partial(emitter.combine, block)
             totals = [functools.reduce(combine, pending[first::count]) for first in range(count)]
-            halves = [range(half, half + size // 2) for half in (0, size // 2) if size > 1]
-            pending = [tir.shuffle([total], half) for half in halves for total in totals]
+            starts = range(0, size, narrower) if narrower else ()
+            pending = [tir.shuffle([total], range(at, at + narrower)) for at in starts for total in totals]
         for result, total in zip(results, totals, strict=True):
             emitter.finish(block, result, total)
         return unit_of_work(block.finish(), count)
@@ -195,6 +198,6 @@ def reduction_loops(reduction: Reduction, pointers: dict[Buffer, Expr], unit: Ve
 
     shape, emitter = reduction.target.shape, _Emitter(reduction, pointers, unit, place)
     schedule = _along_kept_axis if axis < kept_axes else _along_reduced_axis
-    width = floor_power_of_two(min(unit.lanes, shape[place]))
+    width = unit.width_within(shape[place])
     emitter.outside.add(schedule(emitter, shape[:kept_axes], shape[kept_axes:], width))
     return emitter.outside.finish()

@@ -4,6 +4,7 @@ import difflib
 import platform
 from dataclasses import replace
 
+from tropc.backends.cortex_m.cores import for_core
 from tropc.backends.cuda import nvrtc
 from tropc.backends.targets import (
     AVX2,
@@ -107,4 +108,6 @@ def select_target(name: str, cpu: str | None = None, host_name: str | None = Non
         raise TropcError(
             "--cpu: a wasm bundle runs on any CPU, since the engine compiles it. Leave --cpu out."
         )
+    if cpu is not None and target.unit.core:
+        return for_core(target, cpu)
     return target if cpu is None else _for_cpu(target, cpu)

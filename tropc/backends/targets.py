@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tropc.ir.machine import Gpu, VectorUnit
+from tropc.ir.machine import Core, Gpu, VectorUnit
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,22 @@ NEON32 = InstructionSet(
     ("+armv7-a", "+neon", *_NOT_IN_ARMV7),
 )
 
+
+def cortex_m_unit(core: Core, *, has_helium: bool = False) -> VectorUnit:
+    return VectorUnit(
+        *((16, 8) if has_helium else (4, 12 if core.thumb2 else 6)),
+        propagates_nan=False,
+        broadcast_takes_slot=False,
+        converts_bits=32,
+        divides_bits=32 if core.thumb2 else 0,
+        flushes_denormals=core.float_vectors,
+        core=core,
+    )
+
+
+# Every Cortex-M runs it; `cortex_m/cores.py` has the others. Firmware may trap unaligned accesses.
+ARMV6M = InstructionSet("armv6m", cortex_m_unit(Core()), "cortex-m0", ("+strict-align",))
+
 # CPUs that get other schedules than the rest of their family.
 TUNED = {("znver5", AVX512): AVX512_ZEN5}
 
@@ -146,6 +162,19 @@ _ARMV7 = Target(
     (NEON32,),
     misaligned_tensors="copied",
 )
+_CORTEX_M = Target(
+    *(
+        "cortex-m",
+        "Arm microcontrollers, with no operating system",
+        "thumb",
+        "thumbv6m-none-eabi",
+        0,
+        (ARMV6M,),
+    ),
+    system="bare-metal",
+    threads=False,
+    misaligned_tensors="refused",
+)
 
 TARGETS = {
     target.name: target
@@ -174,6 +203,7 @@ TARGETS = {
             system="web",
             threads=False,
         ),
+        _CORTEX_M,
     )
 }
 # Where the compiler itself runs, and what a GPU sits beside.

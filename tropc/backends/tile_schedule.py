@@ -15,6 +15,7 @@ from tvm import s_tir, tirx
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
+from tropc.backends.cortex_m.tile import core_tile
 from tropc.backends.shared_loops import unit_of_work
 from tropc.backends.tap_table import TapTable
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
@@ -22,6 +23,7 @@ from tropc.backends.word_tile import takes_word_tile, word_tile
 from tropc.ir.machine import VectorUnit
 from tropc.ir.program import Nest
 from tropc.ir.view import Buffer, row_major_strides
+from tropc.passes.core_costs import CoreCosts
 from tropc.passes.tiling import tile_regions, vector_count
 
 # Pairs of instructions in an unrolled loop body. More would crowd the decoded-instruction cache.
@@ -47,6 +49,8 @@ def _unrolled_taps(tile: Nest, unit: VectorUnit) -> int:
     if tile.careful or tile.arithmetic.powers or unit.hoists_loads:
         return 0
     cells = math.prod(tile.shape[:2]) * len(tile.bunch)
+    if unit.core and tile.taps:
+        return int(CoreCosts.of(tile, unit).unrolled_steps(cells, tile.taps[-1]) == tile.taps[-1])
     # Given a whole window at once, a scheduler for in-order cores starts more loads than there are registers.
     whole = tile.has_two_stages or not (tile.channels or unit.hoists_sums)
     most = len(tile.taps) if whole else min(1, len(tile.taps))
@@ -89,7 +93,10 @@ def _one_tile(region: Nest, unit: VectorUnit) -> Nest:
         lambda view: (
             replace(view, offset=0)
             .with_axes(
-                0, axis + 1, [view.shape[axis - 1], width], [view.strides[axis - 1], int(view.varies(axis))]
+                0,
+                axis + 1,
+                [view.shape[axis - 1], width],
+                [view.strides[axis - 1], view.strides[axis] * view.varies(axis)],
             )
             .split(1, unit.lanes)
         )
@@ -129,6 +136,8 @@ def _reduction(
     block: Block, tile: Nest, starts: list[Expr], result: TirBuffer, table: TapTable | None, unit: VectorUnit
 ) -> Stmt:
     """Reduces one tile into `result`. `starts` point to its operands, which are declared in `block`."""
+    if tile.is_on_words and unit.core:
+        return core_tile(tile, list(map(block.memory_at, starts)), result, unit)
     if takes_word_tile(tile, unit):
         taps = table or _unrolled_taps(tile, unit)
         return word_tile(tile, list(map(block.memory_at, starts)), result, taps, unit)
@@ -155,11 +164,8 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
         block = Block()
         result = block.local(rows * vectors * lanes, region.result_type.name)
         starts = [tir.address(memory, tir.position(indices, view.strides)) for view, memory in operands]
-        block.add(
-            _prefetching(
-                _reduction(block, tile, starts, result, table, unit), region, operands[1][1], indices
-            )
-        )
+        reduction = _reduction(block, tile, starts, result, table, unit)
+        block.add(reduction if unit.core else _prefetching(reduction, region, operands[1][1], indices))
 
         for row in range(rows):
             for start in range(0, width, lanes):
@@ -170,7 +176,11 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
                 ]
                 value = compute(block, region.epilogue, list(zip(values, types, strict=True)), lanes, unit)
                 stored = value if count == lanes else tir.shuffle([value], range(count))
-                block.add(tir.store(target[1], tir.position(here, target[0].strides), stored))
+                block.add(
+                    tir.store(
+                        target[1], tir.position(here, target[0].strides), stored, target[0].strides[axis]
+                    )
+                )
         return unit_of_work(block.finish(), rows * vectors)
 
     outside.add(tir.loops(region.shape[: axis - 1], one_tile))

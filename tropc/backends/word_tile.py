@@ -20,7 +20,7 @@ from tropc.ir.operations import FLOAT32, INT8, INT16, INT32, REDUCER_FUNCTION, R
 from tropc.ir.program import Nest
 from tropc.ir.view import View
 
-_STEPS = {"sum": tirx.Add, "min": tirx.Min, "max": tirx.Max}
+STEPS = {"sum": tirx.Add, "min": tirx.Min, "max": tirx.Max}
 _Take = Callable[[Sequence[Expr], Expr], Stmt]
 # So many pairs of int8 can be summed in an int16.
 _PAIRS_IN_INT16 = 128
@@ -30,16 +30,16 @@ def _lanes(vector: Expr, dtype: np.dtype) -> int:
     return tir.lanes_of(vector) * np.dtype(tir.element_type(vector)).itemsize // dtype.itemsize
 
 
-def _as(vector: Expr, dtype: np.dtype) -> Expr:
+def as_numbers(vector: Expr, dtype: np.dtype) -> Expr:
     return tirx.reinterpret(tir.vector_type(dtype.name, _lanes(vector, dtype)), vector)
 
 
-def _pairs_reduced(block: Block, vector: Expr, reducer: Reducer, dtype: np.dtype) -> Expr:
+def pairs_reduced(block: Block, vector: Expr, reducer: Reducer, dtype: np.dtype) -> Expr:
     """Neighbouring lanes are reduced, and widen, until the lanes are of that type."""
     while (bits := 8 * np.dtype(tir.element_type(vector)).itemsize) < 8 * dtype.itemsize:
-        pairs = block.bind(_as(vector, np.dtype(f"int{2 * bits}")))
+        pairs = block.bind(as_numbers(vector, np.dtype(f"int{2 * bits}")))
         half = tir.splat(tir.constant(bits, f"int{2 * bits}"), tir.lanes_of(pairs))
-        vector = _STEPS[reducer](tirx.RShift(tirx.LShift(pairs, half), half), tirx.RShift(pairs, half))
+        vector = STEPS[reducer](tirx.RShift(tirx.LShift(pairs, half), half), tirx.RShift(pairs, half))
     return vector
 
 
@@ -50,12 +50,22 @@ def _dot(block: Block, x: Expr, w: Expr) -> Expr:
     return tirx.Add(*(tir.shuffle([products], range(first, lanes, 2)) for first in (0, 1)))
 
 
+def reduction_types(tile: Nest, word_type: np.dtype) -> tuple[np.dtype, np.dtype]:
+    """Those of the numbers in a term, and in a total over the channels."""
+    arithmetic, packed = tile.arithmetic, tile.arithmetic.packed
+    if not packed or arithmetic.combine != "add":
+        return word_type, word_type
+    if arithmetic.channel != "sum":
+        return packed, packed
+    return packed, INT16 if packed == INT8 and math.prod(tile.channels) <= _PAIRS_IN_INT16 else INT32
+
+
 class _Registers:
     """One vector for each cell of the tile, which starts as the reducer's identity."""
 
     def __init__(self, block: Block, tile: Nest, reducer: Reducer, dtype: np.dtype, unit: VectorUnit) -> None:
         is_ieee = dtype == FLOAT32 and reducer != "sum" and unit.propagates_nan
-        self._step = tir.intrinsic(f"llvm.{REDUCER_FUNCTION[reducer]}") if is_ieee else _STEPS[reducer]
+        self._step = tir.intrinsic(f"llvm.{REDUCER_FUNCTION[reducer]}") if is_ieee else STEPS[reducer]
         rows, self._vectors, words = tile.shape[:3]
         self._lanes, self._reducer = words * 4 // dtype.itemsize, reducer
         self._memory = block.local(rows * self._vectors * self._lanes, dtype.name)
@@ -98,8 +108,8 @@ class _SplitRegisters(_Registers):
 
     def include(self, cell: Sequence[Expr], vector: Expr) -> Stmt:
         def on_bits(registers: _Registers, reducer: str, dtype: str) -> Stmt:
-            patterns = (_as(each, np.dtype(dtype)) for each in (registers[cell], vector))
-            return registers.start(cell, _as(_STEPS[reducer](*patterns), FLOAT32))
+            patterns = (as_numbers(each, np.dtype(dtype)) for each in (registers[cell], vector))
+            return registers.start(cell, as_numbers(STEPS[reducer](*patterns), FLOAT32))
 
         return tirx.stmt_seq(
             super().start(cell, self._step(super().__getitem__(cell), vector)),
@@ -125,10 +135,7 @@ def word_tile(
     """
     arithmetic, packed, outer = tile.arithmetic, tile.arithmetic.packed, Block()
     word_type = tile.x.buffer.dtype
-    term_type = packed if packed and arithmetic.combine == "add" else word_type
-    total_type = term_type
-    if arithmetic.channel == "sum" and term_type != word_type:
-        total_type = INT16 if packed == INT8 and math.prod(tile.channels) <= _PAIRS_IN_INT16 else INT32
+    term_type, total_type = reduction_types(tile, word_type)
 
     def each_cell(body: Callable[[Block, list[Expr]], Stmt]) -> Stmt:
         def one(cell: list[Expr]) -> Stmt:
@@ -146,7 +153,7 @@ def word_tile(
         if arithmetic.product:
             return compute(block, arithmetic.product, [(x, word_type), (w, INT32)], unit.lanes, unit)
         if packed:
-            x, w = _as(x, packed), _as(w, packed)
+            x, w = as_numbers(x, packed), as_numbers(w, packed)
         return (
             tirx.Add(x, w) if arithmetic.combine == "add" else _dot(block, x, w) if packed else tirx.Mul(x, w)
         )
@@ -155,7 +162,7 @@ def word_tile(
         def one_tap(operands: Sequence[TirBuffer], at: list[Expr], take: _Take = registers.include) -> Stmt:
             return each_cell(
                 lambda block, cell: take(
-                    cell, _pairs_reduced(block, term(block, operands, [*cell, 0, *at]), "sum", dtype)
+                    cell, pairs_reduced(block, term(block, operands, [*cell, 0, *at]), "sum", dtype)
                 )
             )
 
@@ -188,7 +195,7 @@ def word_tile(
         block.add(
             each_cell(
                 lambda inner, cell: totals.include(
-                    cell, _pairs_reduced(inner, windows[cell], "sum", total_type)
+                    cell, pairs_reduced(inner, windows[cell], "sum", total_type)
                 )
             )
         )
@@ -196,7 +203,7 @@ def word_tile(
 
     def finish(block: Block, cell: list[Expr]) -> Stmt:
         start = tir.position(cell, [tile.shape[1] * unit.lanes, unit.lanes])
-        return tir.store(result, start, _pairs_reduced(block, totals[cell], arithmetic.channel, word_type))
+        return tir.store(result, start, pairs_reduced(block, totals[cell], arithmetic.channel, word_type))
 
     if tile.has_two_stages:
         totals = _Registers(outer, tile, arithmetic.channel, total_type, unit)

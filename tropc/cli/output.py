@@ -143,6 +143,12 @@ def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
             f"Target {target} ({', '.join(report['instruction_sets'])}), {report['precision']}. "
             f"Packed weights {report['weight_bytes']:,} bytes, arena {report['arena_bytes']:,} bytes."
         )
+    if sizes := report.get("footprint"):
+        yield _text(
+            f"Flash {sizes['flash_bytes']:,} bytes, of which code {sizes['code_bytes']:,}. "
+            f"RAM {sizes['ram_bytes']:,} bytes: the arena, inputs and outputs {sizes['tensor_bytes']:,}, "
+            f"stack at most {sizes['stack_bytes']:,}."
+        )
     if "accuracy" in report:
         yield from _accuracy(report)
 

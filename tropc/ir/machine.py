@@ -6,6 +6,17 @@ import numpy as np
 
 
 @dataclass(frozen=True)
+class Core:
+    """What a microcontroller has beyond Armv6-M, whose instructions reach only eight registers."""
+
+    thumb2: bool = False
+    dsp: bool = False  # arithmetic on the bytes or halves of a word
+    fpu: bool = False
+    has_maxnum: bool = False  # a float maximum in one instruction, which drops NaN
+    float_vectors: bool = False
+
+
+@dataclass(frozen=True)
 class VectorUnit:
     bytes: int
     registers: int
@@ -26,6 +37,8 @@ class VectorUnit:
     # Whether one instruction shifts each lane by a count of its own, or a few do.
     shifts_by_lane: bool = True
     lane_bytes: int = 4
+    # Only for a microcontroller. Without Helium, its vectors are single words.
+    core: Core | None = None
     # The widest integers that one instruction converts to and from floats, and that one divides.
     converts_bits: int = 64
     divides_bits: int = 64
@@ -35,6 +48,15 @@ class VectorUnit:
     @property
     def lanes(self) -> int:
         return self.bytes // self.lane_bytes
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the vectors worth using, widest first. LLVM makes two lanes of Helium slower than scalars."""
+        halved = [self.lanes >> halvings for halvings in range(self.lanes.bit_length())]
+        return [width for width in halved if not self.core or width in (self.lanes, 1)]
+
+    def width_within(self, extent: int) -> int:
+        return next((width for width in self.widths if width <= extent), 1)
 
     def on(self, *dtypes: np.dtype) -> "VectorUnit":
         """For a kernel that handles these types. Halves fill a register, and float32 then take two."""

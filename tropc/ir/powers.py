@@ -43,14 +43,24 @@ class Powers:
         values, codes = _levels(self)
         return codes[np.searchsorted(values, weights)]
 
+    @property
+    def narrowest_code(self) -> np.dtype:
+        bits = self.fields + (_SHIFT_BITS - 1) * self.terms
+        return np.dtype("uint8" if bits <= 8 else "uint16" if bits <= 16 else "int32")
+
+    def narrowed(self, codes: np.ndarray) -> np.ndarray:
+        """The signs move down, to the top of the narrowest type."""
+        words, dropped = np.asarray(codes).view(np.uint32), 32 - 8 * self.narrowest_code.itemsize
+        return (words | words >> dropped).astype(self.narrowest_code)
+
     def excess(self, codes: np.ndarray) -> np.ndarray:
         """What `integer_product` adds to the true product, whatever x is: it negates by flipping bits."""
         return np.sum([self._polarity(t) * (codes << self._signer(t) >> 31) for t in range(self.terms)], 0)
 
-    def integer_product(self, x: Expression, code: Expression) -> Expression:
+    def integer_product(self, x: Expression, code: Expression, code_bits: int = 32) -> Expression:
         """`x` has been shifted left by the reach."""
         total: Expression | None = None
-        for term, (shift, signed) in enumerate(self._decoded(code)):
+        for term, (shift, signed) in enumerate(self._decoded(code, code_bits)):
             part = call("shift_right", call("bitwise_xor", x, call("shift_right", signed, 31)), shift)
             total = call("add" if self._polarity(term) > 0 else "subtract", total, part) if total else part
         assert total
@@ -81,11 +91,11 @@ class Powers:
         """The term whose sign bit it takes."""
         return 0 if self.alternating else term
 
-    def _decoded(self, code: Expression) -> Iterator[tuple[Expression, Expression]]:
+    def _decoded(self, code: Expression, bits: int = 32) -> Iterator[tuple[Expression, Expression]]:
         """For each term: its shift, and a word that has its sign."""
         for term in range(self.terms):
             shift = call("bitwise_and", call("shift_right", code, _SHIFT_BITS * term), 2**_SHIFT_BITS - 1)
-            yield shift, call("shift_left", code, self._signer(term))
+            yield shift, call("shift_left", code, 32 - bits + self._signer(term))
 
 
 @cache

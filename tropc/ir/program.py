@@ -11,7 +11,7 @@ import numpy as np
 
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
 from tropc.ir.fold import Fold
-from tropc.ir.operations import FLOAT16, FLOAT32, Arithmetic, Reducer, Shape
+from tropc.ir.operations import FLOAT16, FLOAT32, INT32, Arithmetic, Reducer, Shape
 from tropc.ir.stencil import Stencil
 from tropc.ir.view import Buffer, View, coalesce
 
@@ -112,7 +112,8 @@ class Nest:
     """A contraction over views that share one shape: parallel axes, then channel axes, then tap axes.
 
     The last parallel axis is the one to vectorise: along it, `target` is contiguous, and every other view
-    is contiguous or unchanging. Those may be read past their end, up to a whole vector.
+    is contiguous or unchanging. Those may be read past their end, up to a whole vector. A microcontroller's
+    `target` may have any stride, and with one lane so may the others.
     """
 
     arithmetic: Arithmetic
@@ -150,12 +151,14 @@ class Nest:
 
     @property
     def is_on_words(self) -> bool:
-        """Whether its operands are integers or codes, which are all int32."""
+        """Whether its operands are integers or codes. They are int32, except on a microcontroller."""
         return self.w.buffer.dtype.kind != "f"
 
     @property
     def result_type(self) -> np.dtype:
         """Of the reduced value. Windows of halves widen before they are scaled or summed."""
+        if self.x.buffer.dtype.kind == "i":
+            return INT32
         widens = self.scale is not None or (self.arithmetic.channel == "sum" and bool(self.channels))
         return FLOAT32 if widens and self.x.buffer.dtype == FLOAT16 else self.x.buffer.dtype
 

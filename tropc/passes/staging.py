@@ -65,7 +65,7 @@ def _border(frame: View, pads: Pads, mode: PadMode, value: float) -> Iterator[As
 
 def move_width(view: View, unit: VectorUnit) -> int:
     """How many elements an assignment handles at once, if `view` is its first view."""
-    return floor_power_of_two(min(unit.lanes, view.shape[-1])) if view.strides[-1] == 1 else 1
+    return unit.width_within(view.shape[-1]) if view.strides[-1] == 1 else 1
 
 
 def assignment_cycles(assignment: Assignment, unit: VectorUnit) -> float:
@@ -138,7 +138,7 @@ class Stager(Emitter):
 
     def is_vector_ready(self, view: View, axis: int) -> bool:
         """Whether whole vectors can be loaded along `axis`, the last of which may overhang."""
-        if not view.varies(axis):
+        if not view.varies(axis) or self.unit.lanes == 1:
             return True
         overhang = -view.shape[axis] % self.unit.lanes
         in_bounds = view.buffer.storage is not Storage.CALLER or view.end + overhang <= view.buffer.size

@@ -17,6 +17,7 @@ from tropc.ir.operations import Shape
 from tropc.ir.program import Nest
 from tropc.ir.view import View
 from tropc.passes.bunching import bunch_taps
+from tropc.passes.core_costs import CoreCosts
 
 MAX_ROWS = 14
 MAX_DECODING_ROWS = 22  # the rows share the work of decoding a weight
@@ -67,6 +68,7 @@ class _Problem:
     epilogue_calls: int
     careful: bool
     is_on_words: bool
+    core_costs: CoreCosts | None
 
     @classmethod
     def of(cls, nest: Nest, unit: VectorUnit) -> "_Problem":
@@ -85,6 +87,7 @@ class _Problem:
             epilogue_calls=len(calls(nest.epilogue)),
             careful=nest.careful,
             is_on_words=nest.is_on_words or nest.arithmetic.orders_as_integers,
+            core_costs=CoreCosts.of(nest, unit) if unit.core else None,
         )
 
     @property
@@ -92,6 +95,8 @@ class _Problem:
         return MAX_CAREFUL_ROWS if self.careful else MAX_DECODING_ROWS if self.w_fields > 1 else MAX_ROWS
 
     def fits(self, rows: int, vectors: int) -> bool:
+        if self.core_costs:
+            return self.core_costs.fits(rows, vectors, self.x_varies[-1], self.w_varies[-1], self.unit.lanes)
         if self.unit.hoists_sums and self.slots_per_term > 1 and self.w_fields == 1:
             return rows * vectors <= HOISTED_CELLS[self.stages] and vectors <= HOISTED_VECTORS
         if self.unit.hoists_loads:
@@ -119,6 +124,9 @@ class _Problem:
         if self.w_is_splat:
             w_loads, w_broadcasts = w_broadcasts, 0
         cells, broadcasts = rows * vectors, x_broadcasts + w_broadcasts
+        if self.core_costs:
+            x, w = x_loads + x_broadcasts, w_loads + w_broadcasts
+            return self.core_costs.cycles(cells, self.steps, x, w, broadcasts)
         # Windows slide by single elements, so wide loads of x straddle cache lines.
         loads = x_loads * (1 + self.unit.bytes / 64) + w_loads + broadcasts
         slots = cells * self.slots_per_term + broadcasts * self.unit.broadcast_takes_slot

@@ -8,6 +8,7 @@ j + C/4 and so on, which makes packing a few shifts in any layout. Where 4 does 
 steps back; for a sum, the channels that it repeats are zeroed. A GPU pairs up int16 as it loads them.
 
 Halves stay as they are, with twice the lanes; only their epilogue is made to take a total of either width.
+A microcontroller packs only what it has instructions for, and leaves the rest narrow.
 For shifts and adds, each weight becomes its code. The result is for `lower` alone: `reference` cannot run it.
 """
 
@@ -20,7 +21,7 @@ import numpy as np
 from tropc.ir.builder import Builder
 from tropc.ir.expression import IDENTITY, Expression, Operand, call, substitute
 from tropc.ir.graph import Graph
-from tropc.ir.machine import Gpu, VectorUnit
+from tropc.ir.machine import Core, Gpu, VectorUnit
 from tropc.ir.operations import (
     FLOAT16,
     FLOAT32,
@@ -35,6 +36,7 @@ from tropc.ir.operations import (
     Value,
 )
 from tropc.ir.powers import Powers
+from tropc.passes.taps_as_channels import taps_as_channels
 
 _X, _W = Operand(0), Operand(1)
 
@@ -61,8 +63,8 @@ class _Encoder:
         """The epilogue, with `total` as its reduced value."""
         return substitute(self.op.epilogue, [total, *map(Operand, range(1, len(self.op.extras) + 1))])
 
-    def _narrowing(self) -> Expression:
-        return self._taking(call(f"to_{self.op.arithmetic.total_type(self.op.x.dtype)}", _X))
+    def _narrowing(self, total: Expression = _X) -> Expression:
+        return self._taking(call(f"to_{self.op.arithmetic.total_type(self.op.x.dtype)}", total))
 
     def widened(self, dtype: np.dtype) -> Contraction:
         op = self.op
@@ -70,18 +72,25 @@ class _Encoder:
             return op
         return replace(op, x=self._cast(op.x, dtype), w=self._cast(op.w, dtype), epilogue=self._narrowing())
 
-    def coded(self, powers: Powers, weights: np.ndarray) -> Contraction:
+    def coded(self, powers: Powers, weights: np.ndarray, *, stays_narrow: bool) -> Contraction:
         op = self.op
         if op.x.dtype == FLOAT32:
             w = self.builder.array(powers.codes(np.ldexp(weights, powers.reach).astype(np.int64)), INT32)
             return replace(op, w=w, arithmetic=replace(op.arithmetic, product=powers.float_product(_X, _W)))
         codes = powers.codes(weights)
         excess = op.per_output(powers.excess(codes).sum(op.reduced_axes, keepdims=True))
+        if stays_narrow:
+            x, w = op.x, self.builder.array(powers.narrowed(codes), powers.narrowest_code)
+            shifted = call("shift_left", call("to_int32", _X), powers.reach)
+            product = powers.integer_product(shifted, call("to_int32", _W), 8 * w.dtype.itemsize)
+        else:
+            x, w = self._cast(op.x, INT32, powers.reach), self.builder.array(codes, INT32)
+            product = powers.integer_product(_X, _W)
         return replace(
             op,
-            x=self._cast(op.x, INT32, powers.reach),
-            w=self.builder.array(codes, INT32),
-            arithmetic=replace(op.arithmetic, product=powers.integer_product(_X, _W)),
+            x=x,
+            w=w,
+            arithmetic=replace(op.arithmetic, product=product),
             epilogue=self._taking(call("subtract", _X, Operand(len(op.extras) + 1))),
             extras=(*op.extras, self.builder.array(excess, INT32)),
         )
@@ -119,16 +128,41 @@ class _Encoder:
         padding = np.full(4 // dtype.itemsize, op.pad_value, dtype).view(INT32).item()
         return replace(op, x=self._words(op.x, 1, op.groups, dtype), w=w, pad_value=padding)
 
+    def _offset(self) -> Contraction:
+        """Thumb-1 loads an unsigned number in one instruction, and a signed one in two."""
+        op, offset = self.op, -int(np.iinfo(self.op.w.dtype).min)
+        summed = op.channels if op.arithmetic.channel == "sum" else 1
+        w = self.builder.apply(f"to_u{op.w.dtype}", self.builder.apply("bitwise_xor", op.w, -offset))
+        return replace(op, w=w, epilogue=self._narrowing(call("subtract", _X, offset * summed)))
+
+    def _for_core(self, unit: VectorUnit, core: Core) -> Contraction:
+        op, is_tropical = self.op, self.op.arithmetic.combine == "add"
+        if not isinstance(op, Convolution | MatMul):
+            term = call(op.arithmetic.combine, call("to_int32", _X), call("to_int32", _W))
+            return replace(op, arithmetic=replace(op.arithmetic, product=term), epilogue=self._narrowing())
+        # Helium multiplies a widened vector by a scalar in one instruction, which packing cannot better.
+        packs = core.dsp and (is_tropical or unit.lanes == 1)
+        if packs and isinstance(op, Convolution):
+            self.op = op = taps_as_channels(op, self.builder)
+        if packs and op.channels > 1:
+            return self.packed(op.x.dtype if op.channels > 2 else INT16)
+        if is_tropical and not core.thumb2 and op.w.data is not None:
+            return self._offset()
+        return replace(op, epilogue=self._narrowing())
+
     def for_machine(self, machine: VectorUnit | Gpu) -> Contraction:
         op, is_tropical = self.op, self.op.arithmetic.combine == "add"
         if op.arithmetic.powers and op.w.data is not None:
-            return self.coded(op.arithmetic.powers, op.w.data)
+            is_small = isinstance(machine, VectorUnit) and machine.core is not None
+            return self.coded(op.arithmetic.powers, op.w.data, stays_narrow=is_small)
         if op.x.dtype in (FLOAT32, INT32):
             return op
         if op.x.dtype == FLOAT16:
             return replace(op, epilogue=self._taking(call("to_float32", _X)))
         if isinstance(machine, Gpu):
             return self.widened(INT16 if is_tropical else INT32)
+        if machine.core:
+            return self._for_core(machine, machine.core)
         if op.channels == 1 or not isinstance(op, Convolution | MatMul):
             return self.widened(INT32)
         return self.packed(INT8 if is_tropical and op.x.dtype == INT8 and op.channels > 2 else INT16)

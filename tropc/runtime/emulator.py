@@ -83,6 +83,35 @@ _WINDOWS = replace(
 )
 
 
+# By instruction set. Unicorn has no core with Helium.
+_CORTEX_M = {
+    "armv6m": arm_const.UC_CPU_ARM_CORTEX_M0,
+    "armv7m": arm_const.UC_CPU_ARM_CORTEX_M3,
+    **dict.fromkeys(("armv7em", "armv7em_fpv4"), arm_const.UC_CPU_ARM_CORTEX_M4),
+    "armv7em_fpv5": arm_const.UC_CPU_ARM_CORTEX_M7,
+    **dict.fromkeys(
+        ("armv8m", "armv8m_dsp", "armv8m_fpv5", "armv8m_dsp_fpv5"), arm_const.UC_CPU_ARM_CORTEX_M33
+    ),
+}
+
+
+def _machine_for(manifest: Manifest) -> _Machine:
+    if manifest.architecture != "thumb":
+        return _WINDOWS if manifest.system == "windows" else _MACHINES[manifest.architecture]
+    if manifest.instruction_sets[0] not in _CORTEX_M:
+        raise TropcError(
+            f"the emulator has no Helium, which {manifest.name} uses as compiled for {manifest.cpu}. Run it "
+            "on a board or under qemu-system-arm, or check the model with --cpu cortex-m33."
+        )
+    # Unprivileged, the bundle reads no system register, of which Unicorn has none.
+    return replace(
+        _MACHINES["armv7"],
+        mode=unicorn.UC_MODE_THUMB,
+        model=_CORTEX_M[manifest.instruction_sets[0]],
+        initial_registers=[(arm_const.UC_ARM_REG_CONTROL, 1)],
+    )
+
+
 def _whole_pages(size: int) -> int:
     return max(_PAGE, size + -size % _PAGE)
 
@@ -90,7 +119,7 @@ def _whole_pages(size: int) -> int:
 class EmulatorDevice:
     def __init__(self, manifest: Manifest, library: bytes) -> None:
         self._manifest = manifest
-        self._machine = _WINDOWS if manifest.system == "windows" else _MACHINES[manifest.architecture]
+        self._machine = _machine_for(manifest)
         needs_halves = HALF_SET in manifest.instruction_sets
         model = arm64_const.UC_CPU_ARM64_MAX if needs_halves else self._machine.model
         self._cpu = unicorn.Uc(self._machine.architecture, self._machine.mode, model)
@@ -123,7 +152,7 @@ class EmulatorDevice:
         if machine.link_register is None:
             stack, stacked = stack - 8, [_RETURN_ADDRESS, *stacked]
         else:
-            cpu.reg_write(machine.link_register, _RETURN_ADDRESS)
+            cpu.reg_write(machine.link_register, _RETURN_ADDRESS | (machine.mode == unicorn.UC_MODE_THUMB))
         cpu.mem_write(stack, struct.pack(f"<{len(stacked)}{machine.word}", *stacked))
         cpu.reg_write(machine.stack_pointer, stack)
         try:

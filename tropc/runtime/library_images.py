@@ -100,7 +100,7 @@ def read_images(library: bytes) -> list[Image]:
 
 
 def first_image(library: bytes) -> Image:
-    """That of the manifest's architecture. An ELF file gives its exported symbols alone."""
+    """That of the manifest's architecture. A shared ELF library gives its exported symbols alone."""
     if library.startswith(MAGICS):
         return read_images(library)[0]
     elf = ELFFile(io.BytesIO(library))
@@ -108,7 +108,6 @@ def first_image(library: bytes) -> Image:
         Section(each["p_vaddr"], each["p_memsz"], each.data(), bool(each["p_flags"] & P_FLAGS.PF_X))
         for each in elf.iter_segments("PT_LOAD")
     ]
-    symbols = {
-        symbol.name: symbol["st_value"] for symbol in elf.get_section_by_name(".dynsym").iter_symbols()
-    }
+    table = elf.get_section_by_name(".dynsym") or elf.get_section_by_name(".symtab")
+    symbols = {symbol.name: symbol["st_value"] for symbol in table.iter_symbols()}
     return Image(elf.get_machine_arch(), segments, symbols)

@@ -71,6 +71,8 @@ class Manifest:
     libraries: list[str] = field(default_factory=list)
     vector_bytes: list[int] = field(default_factory=list)  # of each instruction set
     copies_outputs: bool = False  # after the last layer, because no layer writes one of them in place
+    # For a microcontroller: its flash, RAM and stack. docs/microcontrollers.md lists the keys.
+    footprint: dict[str, int] | None = None
 
     @property
     def library(self) -> str:

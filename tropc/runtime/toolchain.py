@@ -34,11 +34,20 @@ def zig(*arguments: str, folder: Path) -> None:
         raise TropcError(f"zig {arguments[0]} failed:\n{result.stderr.strip()}")
 
 
-def compile_c(folder: Path, source: str, output: str, triple: str, *, freestanding: bool = True) -> None:
+def compile_c(
+    folder: Path,
+    source: str,
+    output: str,
+    triple: str,
+    *,
+    freestanding: bool = True,
+    options: Sequence[str] = (),
+) -> None:
     flags = [
         *_C_FLAGS,
         *_FREESTANDING * freestanding,
         *_SECTIONS * ("windows" not in triple),
+        *options,
         "-I",
         str(C_SOURCES),
     ]

@@ -5,7 +5,8 @@ These are allow-lists: an instruction that is not on one, or that cannot be deco
 
 from tropc.backends.instructions.aarch64 import AARCH64
 from tropc.backends.instructions.architecture import Architecture
-from tropc.backends.instructions.arm32 import ARMV7, THUMB
+from tropc.backends.instructions.arm32 import ARMV7
+from tropc.backends.instructions.cortex_m import CORTEX_M
 from tropc.backends.instructions.wasm32 import WASM32
 from tropc.backends.instructions.x86_64 import X86_64
 
@@ -14,5 +15,5 @@ ARCHITECTURES: dict[str, Architecture] = {
     "aarch64": AARCH64,
     "wasm32": WASM32,
     "armv7": ARMV7,
-    "thumb": THUMB,
+    "thumb": CORTEX_M,
 }

@@ -19,6 +19,8 @@ class Architecture:
     branch: re.Pattern[str]
     # Where constants lie among the code: the instructions, with their operands, that nothing runs on from.
     leaves: re.Pattern[str] | None = None
+    # The names of routines that stand in for an instruction that multiplies or divides.
+    multiplying_functions: re.Pattern[str] | None = None
 
 
 def any_of(words: str) -> re.Pattern[str]:

@@ -41,14 +41,10 @@ def decoder(mode: int) -> Decoder:
     return decoded
 
 
-def _architecture(mode: int) -> Architecture:
-    return Architecture(
-        decoder(mode),
-        with_suffixes(HARMLESS),
-        any_of("mul div ml[as] fn?m[as] umaal smu[as]d dot sqrt recp"),
-        with_suffixes("b bl cbn?z"),
-        leaves=_LEAVES,
-    )
-
-
-ARMV7, THUMB = map(_architecture, (capstone.CS_MODE_ARM, capstone.CS_MODE_THUMB))
+ARMV7 = Architecture(
+    decoder(capstone.CS_MODE_ARM),
+    with_suffixes(HARMLESS),
+    any_of("mul div ml[as] fn?m[as] umaal smu[as]d dot sqrt recp"),
+    with_suffixes("b bl cbn?z"),
+    leaves=_LEAVES,
+)

@@ -53,7 +53,8 @@ class Attempt:
 
     def target(self, order: Sequence[int]) -> View:
         """Where the kernel writes: the wished place, if the fastest axis of `order` is contiguous there."""
-        if self.anywhere(order).is_contiguous_along(order[-1]):
+        # A microcontroller scatters its lanes, since a copy would cost as much, and memory besides.
+        if self.anywhere(order).is_contiguous_along(order[-1]) or self.unit.core:
             return self.result
         return self.divert(allocate_activation(self.op.output.shape, order, dtype=self.op.output.dtype))
 

@@ -36,14 +36,17 @@ def layouts(
     if isinstance(op, MatMul):
         rank = len(op.output.shape)
         yield from (product_layout(op, attempt(op), axis) for axis in (rank - 1, rank - 2))
-        if op.w.dtype.kind == "f":
+        if op.w.dtype.kind == "f" and unit.lanes > 1:
             yield from streamed_layouts(op, partial(attempt, op), partial(product_nest, op, placement))
         return
     assert isinstance(op, Convolution)
     yield channel_tiled_layout(op, attempt(op))
+    if unit.lanes == 1:  # that tile reads and writes in place, whatever the strides
+        return
     if op.channels == 1 and op.groups == op.output.shape[1] > 1:
         yield depthwise_layout(op, attempt(op))
-    yield from direct_layouts(op, partial(attempt, op), unit)
+    if not unit.core:  # whose flash has no room for unrolled windows
+        yield from direct_layouts(op, partial(attempt, op), unit)
     for form in (op, with_whole_phases(op)):
         if form and not skipped_padding_matters(form):
             yield from filter(None, (spatial_layout(form, attempt(form), *c) for c in spatial_choices(form)))

@@ -18,7 +18,7 @@ from tropc.ir.view import Storage, View
 from tropc.passes.guard import exact_term
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.placement import Placement
-from tropc.passes.staging import SHORT_STRIDE, copy, floor_power_of_two
+from tropc.passes.staging import SHORT_STRIDE, copy
 from tropc.passes.tiling import CHAINS, LATENCY, cut_columns, cut_into
 
 SCHEDULE = "streamed"
@@ -65,7 +65,7 @@ class _Stream:
         """`tile` has the results that are computed abreast along each axis."""
         nest, unit, cells = self.nest, self.unit, math.prod(tile.values())
         extent = nest.shape[self.axis]
-        width = floor_power_of_two(min(unit.lanes, extent))
+        width = unit.width_within(extent)
         # A reduced axis ends in ever narrower vectors, and a parallel one in two that overlap.
         tail = (extent % width).bit_count()
         vectors = extent // width + (tail if self.along_reduced else min(2, tail))
@@ -166,7 +166,7 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
             region.extras,
             vector_axis=region.x.rank - 1 if along_reduced else region.vector_axis,
             abreast=len(tile),
-            prefetched=_prefetched(stream.nest, along_reduced),
+            prefetched=None if attempt.unit.core else _prefetched(stream.nest, along_reduced),
         )
         for region in stream.regions(tile)
     ]

@@ -1,0 +1,64 @@
+"""What the commands do with a microcontroller's bundle."""
+
+import pytest
+import unicorn
+
+import tropc
+from tests.backends.cortex_m.test_firmware import bundle_for
+from tests.model_set import MIXED, MIXED_INT8_MUL_FREE, TROPICAL, TROPICAL_INT8
+from tropc.cli import output
+from tropc.runtime import load
+from tropc.runtime.emulator import EmulatorDevice
+from tropc.runtime.manifest import read_manifest
+
+
+@pytest.mark.parametrize("core", ["cortex-m0", "cortex-m4"])
+@pytest.mark.parametrize("case", [TROPICAL, TROPICAL_INT8, MIXED_INT8_MUL_FREE], ids=str)
+def test_the_emulator_runs_within_the_stated_stack(case, core):
+    bundle = bundle_for(case, core)
+    case.check(load(bundle)(case.input))
+
+    manifest, written = read_manifest(bundle), set()
+    device = EmulatorDevice(manifest, (bundle / manifest.library).read_bytes())
+    top = device._stack_top
+    device._cpu.hook_add(
+        unicorn.UC_HOOK_MEM_WRITE, lambda *write: written.add(write[2]), begin=top - 65536, end=top
+    )
+    assert device.run(1, [case.input[:1], case.expected[:1].copy()]) == 0
+    assert 0 < max(written) + 4 - min(written) <= manifest.footprint["stack_bytes"]
+
+
+def test_profile_counts_what_qemu_executes(on_board):
+    case = MIXED_INT8_MUL_FREE
+    bundle = bundle_for(case, "cortex-m4")
+    (profile,) = tropc.profile(bundle)["bundles"]
+    assert profile["instructions"]["multiply"] == 0
+    executed = on_board(bundle, "cortex-m4", case.input[:1]).instructions
+    assert sum(profile["instructions"].values()) == pytest.approx(executed, rel=0.03)
+
+
+def test_verify_and_the_summary():
+    bundle = bundle_for(MIXED, "cortex-m0")
+    assert tropc.verify(bundle, MIXED.file).passed
+    summary = " ".join(map(str, output.compiled(read_manifest(bundle).as_json() | {"bundle": "net"})))
+    for line in ("Flash {flash_bytes:,} bytes", "RAM {ram_bytes:,} bytes", "stack at most {stack_bytes:,}"):
+        assert line.format(**read_manifest(bundle).footprint) in summary
+
+
+def test_helium_is_refused_by_the_emulator():
+    with pytest.raises(tropc.TropcError, match=r"no Helium.*qemu-system-arm.*cortex-m33"):
+        load(bundle_for(MIXED, "cortex-m55"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cpu": "cortex-a53"}, "Known CPUs: cortex-m0, "),
+        ({"cpu": "cortex-m3+nofp"}, "takes no suffix"),
+        ({"cpu": "cortex-m4+nodsp"}, r"no option '\+nodsp'. It takes \+nofp\."),
+        ({"precision": "fp16"}, "fp16"),
+    ],
+)
+def test_refusals(tmp_path, options, message):
+    with pytest.raises(tropc.TropcError, match=message):
+        tropc.compile(TROPICAL.file, "cortex-m", output=tmp_path, **options)
