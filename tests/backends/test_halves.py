@@ -15,6 +15,7 @@ from tests.backends.test_audit import MULTIPLIES, mnemonics, plant
 from tests.backends.test_c_api import UNSUPPORTED_CPU, link_caller
 from tests.backends.test_properties import check_cases
 from tests.conftest import require
+from tests.embedding import programs
 from tests.half_layers import random_half_layer
 from tests.random_layers import side_by_side
 from tropc.backends.audit import audit_library
@@ -82,6 +83,20 @@ def test_the_model_set_gives_the_reference_results(case, tmp_path):
     for got in np.frombuffer(result.stdout, np.float32).reshape(2, *case.expected.shape):
         case.check(got)
     case.check(load(case.bundle(**ARM), device="emulator")(case.input))
+
+
+def test_threads_give_the_results_of_one(build, tmp_path):
+    with programs.fine_grained():
+        bundle = build(programs.varied_model(), precision="fp16", **ARM)
+    command = [
+        require("qemu-aarch64"),
+        "-cpu",
+        "cortex-a76",
+        programs.compile_program(bundle, "arm", tmp_path / "run"),
+    ]
+    got, shared = programs.run_contracts(command, inputs := programs.varied_inputs())
+    assert shared
+    assert got == b"".join(array.tobytes() for array in load(bundle)(*inputs))
 
 
 @pytest.mark.parametrize("case", [CASES[0], CASES[2]], ids=str)

@@ -50,10 +50,10 @@ def with_symbolic_batch(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _random_layers(draw: str, seed: int, *, batched: bool = False) -> Recipe:
+def _random_layers(draw: str, seed: int, *, batched: bool = False, source: str = "random_layers") -> Recipe:
     layers, random, cases = _tests("random_layers"), np.random.default_rng([seed, batched]), list[Any]()
     while len(cases) < _LAYERS_PER_MODEL:
-        case = getattr(layers, draw)(random)
+        case = getattr(_tests(source), draw)(random)
         if batched:
             case = replace(case, operands=case.operands | {"x": case.operands["x"][:1]}, fed=["x"])
         if (
@@ -101,11 +101,21 @@ def _random_graph(seed: int) -> Recipe:
     return _judged_by_onnxruntime(model, [x])
 
 
+def _approximated_graph(model: onnx.ModelProto, precision: str, *, mul_free: bool = False) -> Graph:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "net.onnx"))
+        return load_approximated(path, None, Numerics.of(precision, None, (-4, 4), mul_free))[0]
+
+
+def _half_layers(seed: int) -> Recipe:
+    recipe = _random_layers("random_half_layer", seed, source="half_layers")
+    assert isinstance(recipe.model, onnx.ModelProto)
+    return replace(recipe, model=_approximated_graph(recipe.model, "fp16"))
+
+
 def _approximated(model: Callable[[], onnx.ModelProto], precision: str, *, mul_free: bool = False) -> Recipe:
     """Integers must match NumPy's to the bit. Float sums may be in another order."""
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(with_symbolic_batch(model()), path := Path(folder, "net.onnx"))
-        graph, _ = load_approximated(path, None, Numerics.of(precision, None, (-4, 4), mul_free))
+    graph = _approximated_graph(with_symbolic_batch(model()), precision, mul_free=mul_free)
     tolerances = (1e-5, 1e-3) if precision == "fp32" else ()
     samples = _normal(*graph.inputs[0].value.shape)
     return Recipe(
@@ -253,6 +263,7 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "power": partial(_operations, "test_power"),
     "elementary": _elementary_functions,
     "gather": _gather,
+    **{f"fp16-layers{seed}": partial(_half_layers, seed) for seed in range(3)},
     "int16": partial(_approximated, lambda: _tests("models").paper_network(), "int16"),
     "int8": partial(_approximated, lambda: _tests("models").tropical_network(), "int8"),
     **{

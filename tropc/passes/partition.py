@@ -49,7 +49,7 @@ class Sharing:
 
 def _part_cycles(part: Part, unit: VectorUnit) -> float:
     if isinstance(part, Nest):
-        return nest_cycles(part, unit)
+        return nest_cycles(part, unit.on(part.x.buffer.dtype))
     if isinstance(part, Stencil):
         return stencil_cycles(part, unit)
     assert isinstance(part, Assignment | Reduction)
