@@ -7,6 +7,7 @@ Strides are undone by shuffles too. The scan for NaN looks at the vectors that t
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 
 from tvm import tirx
@@ -25,7 +26,8 @@ from tropc.passes.stencil_tiling import Bunch, Problem, best_tile
 from tropc.passes.tiling import share_rows
 
 Cell = tuple[int, ...]  # row, vector and output channel
-_LINE = 16  # in elements
+# In elements.
+_LINE, _LEAST_AHEAD, _CACHED = 16, 1024, 8192
 
 
 class _Totals:
@@ -71,37 +73,43 @@ class _Kernel:
 
 
 class _Plane:
-    """One plane of one channel of x, as a tile sees it. Columns count as they would for `starts`, which for
-    the tiles of a loop are those of its first round."""
+    """One plane of one channel of x, as a tile sees it: `lines` count from the band's first.
+
+    Columns count as they would for `starts`, which for the tiles of a loop are those of its first round.
+    Each vector is loaded when it is first needed, so that few wait in registers.
+    """
 
     def __init__(
-        self, kernel: _Kernel, block: Block, starts: Sequence[int], rows: dict[int, TirBuffer]
+        self,
+        kernel: _Kernel,
+        block: Block,
+        starts: Sequence[int],
+        line: Callable[[int], tuple[TirBuffer, int]],
+        shift: Expr = 0,
     ) -> None:
-        self.kernel, self.block, self.starts, self._rows = kernel, block, starts, rows
+        self.kernel, self.block, self.starts, self._line, self._shift = kernel, block, starts, line, shift
         self._length, self._width = kernel.stencil.x.shape[-1], kernel.width
-        self._origin = _origin(kernel, starts)
-        self._shift: Expr = 0
-        self.dense, self.vector = functools.cache(self._dense), functools.cache(self._vector)
+        self._origin, self._unscanned = _origin(kernel, starts), set[tuple[int, int]]()
+        self._dense, self.vector = functools.cache(self._load), functools.cache(self._vector)
 
     def shifted(self, block: Block, columns: Expr) -> "_Plane":
-        plane = _Plane(self.kernel, block, self.starts, self._rows)
-        plane._shift = columns
-        return plane
+        return _Plane(self.kernel, block, self.starts, self._line, columns)
 
-    def _dense(self, row: int, column: int) -> Expr:
-        memory, pitch = (
-            (self._rows[row], 0) if row in self._rows else (self._rows[0], self.kernel.stencil.x.strides[-2])
+    def _load(self, line: int, column: int) -> Expr:
+        memory, offset = self._line(line)
+        vector = self.block.bind(
+            tir.load(memory, self._shift + (offset + column - self._origin), self._width)
         )
-        return self.block.bind(
-            tir.load(memory, self._shift + (row * pitch + column - self._origin), self._width)
-        )
+        if self.kernel.scan and (line, column) in self._unscanned:
+            self.kernel.scan.include(self.block, vector)
+        return vector
 
     def _covering(self, first: int, stop: int) -> list[int]:
         """The starts of whole vectors inside a row that hold its columns from `first` up to `stop`."""
         wanted = (start for start in range(first, stop, self._width) if -self._width < start < self._length)
         return list(dict.fromkeys(max(0, min(start, self._length - self._width)) for start in wanted))
 
-    def _vector(self, row: int, vector: int, tap: int) -> Expr:
+    def _vector(self, line: int, vector: int, tap: int) -> Expr:
         across, width = self.kernel.stencil.sweeps[2], self._width
         first = across.reach(self.starts[vector], tap)
         columns = range(first, first + width * across.stride, across.stride)
@@ -110,33 +118,41 @@ class _Plane:
         starts = self._covering(base, base + width * across.stride)
         padding = self.kernel.splat(self.kernel.stencil.padding)
         if across.stride == 1 and starts == [first]:
-            return self.dense(row, first)
+            return self._dense(line, first)
         if not starts:
             return padding
         lanes = {start + lane: n * width + lane for n, start in enumerate(starts) for lane in range(width)}
-        picked = tir.shuffle([self.dense(row, start) for start in starts], [lanes.get(c, 0) for c in columns])
+        picked = tir.shuffle(
+            [self._dense(line, start) for start in starts], [lanes.get(c, 0) for c in columns]
+        )
         if not all(column in lanes for column in columns):
-            picked = tir.shuffle(
-                [picked, padding], [n + width * (c not in lanes) for n, c in enumerate(columns)]
-            )
+            kept = [lane + width * (column not in lanes) for lane, column in enumerate(columns)]
+            picked = tir.shuffle([picked, padding], kept)
         return self.block.bind(picked)
 
-    def scan(self, scan: Scan, row: int) -> None:
-        """The columns up to where the next tile starts, or all that are read if none follows."""
+    @contextmanager
+    def scanning(self, lines: Sequence[int]) -> Iterator[None]:
+        """Scans the columns up to where the next tile starts, or all that are read if none follows."""
         problem, stride = self.kernel.problem, self.kernel.stencil.sweeps[2].stride
-        for start in self.starts:
-            first = start * stride + problem.span.start
-            is_last = start + self._width >= problem.length
-            for column in self._covering(
-                first, first + (len(problem.span) if is_last else self._width * stride)
-            ):
-                scan.include(self.block, self.dense(row, column))
+        for start in self.starts if self.kernel.scan else ():
+            first, is_last = start * stride + problem.span.start, start + self._width >= problem.length
+            stop = first + (len(problem.span) if is_last else self._width * stride)
+            self._unscanned.update(product(lines, self._covering(first, stop)))
+        yield
+        for line, column in sorted(self._unscanned):
+            self._dense(line, column)
 
 
 def _origin(kernel: _Kernel, starts: Sequence[int]) -> int:
     """The column that a tile's row pointers point to."""
     first = starts[0] * kernel.stencil.sweeps[2].stride + kernel.problem.span.start
     return max(0, min(first, kernel.stencil.x.shape[-1] - kernel.width))
+
+
+def _either(block: Block, condition: Expr, if_true: TirBuffer, if_false: TirBuffer) -> TirBuffer:
+    pointers = [tir.address(memory, 0) for memory in (if_true, if_false)]
+    chosen = tirx.Select(condition, *(tirx.reinterpret("uint64", pointer) for pointer in pointers))
+    return block.memory_at(tirx.reinterpret(pointers[0].ty, chosen))
 
 
 def _shared_extremes(
@@ -173,7 +189,8 @@ class _Tile:
         self.outputs, self.starts, self.moved = outputs, starts, moved
         self.places = list(product(range(self.stencil.rows), range(len(starts))))
         self.cells = [(*place, output) for place in self.places for output in range(outputs)]
-        self.bunches = kernel.problem.bunches(kernel.tile.bunch)
+        self.bunches, rows = kernel.problem.bunches(kernel.tile.bunch), range(self.stencil.rows)
+        self.lines = sorted({self._line(row, tap) for row in rows for tap, _ in self.stencil.taps})
 
     def _line(self, row: int, tap: int) -> int:
         down = self.stencil.sweeps[1]
@@ -181,27 +198,28 @@ class _Tile:
 
     def _plane(self, block: Block, channel: Expr, depth: Expr) -> _Plane:
         stencil, kernel, (sample, group, _, position) = self.stencil, self.kernel, self.place
-        planes, _, across = stencil.sweeps
+        (planes, _, across), (*_, height, _), pitch = stencil.sweeps, stencil.x.shape, stencil.x.strides[-2]
         padded = position * planes.stride + depth * planes.dilation
         start = tir.position([sample, group, channel, padded - planes.before], stencil.x.strides)
         plane = kernel.at(block, stencil.x, start + self.moved * across.stride + _origin(kernel, self.starts))
         first = block.memory_at(tir.address(plane, self.band[1]))
-        lines = sorted({self._line(row, tap) for row in range(stencil.rows) for tap, _ in stencil.taps})
-        rows = {0: first}
-        if stencil.border and stencil.heights:
-            height = block.bind(tirx.Cast("uint32", tir.load(kernel.memory[stencil.heights], padded)))
-            for line in lines:
-                inside, outside = (
-                    tir.address(first, line * stencil.x.strides[-2]),
-                    tir.address(kernel.memory[stencil.border], 0),
-                )
-                is_inside = tirx.LT(tirx.Cast("uint32", self.band[0] + line), height)
-                chosen = tirx.Select(
-                    is_inside, *(tirx.reinterpret("uint64", each) for each in (inside, outside))
-                )
-                rows[line] = block.memory_at(tirx.reinterpret(inside.ty, chosen))
-        self.lines, self.first = lines, first
-        return _Plane(kernel, block, self.starts, rows)
+        self._prefetch(block, stencil.x, start, self.band[1], stencil.sweeps[1].stride, across.stride)
+        border = kernel.memory[stencil.border] if stencil.border else None
+        if stencil.real_planes:
+            is_real = tirx.NE(tir.load(kernel.memory[stencil.real_planes], padded), 0)
+            first = _either(block, is_real, first, border)
+
+        @functools.cache
+        def line(number: int) -> tuple[TirBuffer, int]:
+            if not stencil.may_be_padding(number):
+                return first, number * pitch
+            memory = block.memory_at(tir.address(first, number * pitch))
+            is_inside = tirx.LT(tirx.Cast("uint32", self.band[0] + number), tirx.const(height, "uint32"))
+            return _either(block, is_inside, memory, border), 0
+
+        if any(bunch.repeats > 1 for bunch in self.bunches):  # their loops find the pointers ready
+            list(map(line, self.lines))
+        return _Plane(kernel, block, self.starts, line)
 
     def _weights(
         self, block: Block, channel: Expr, depth: Expr, column: Expr = 0
@@ -251,18 +269,6 @@ class _Tile:
     def _one_plane(self, channel: Expr, depth: Expr, totals: _Totals) -> Stmt:
         block = Block()
         plane, weight = self._plane(block, channel, depth), self._weights(block, channel, depth)
-        self._prefetch(block)
-        if self.kernel.scan:
-            for line in self.lines:
-                plane.scan(self.kernel.scan, line)
-            plane = plane.shifted(block, 0)
-        if self.stencil.flat:
-            winners = self._flat_windows(plane)
-            for cell in self.cells:
-                totals.include(
-                    block, cell, self._term(winners[cell[:2]], weight(cell[2], self.stencil.taps[0]))
-                )
-            return block.finish()
 
         def one_round(bunch: Bunch, index: Expr) -> Stmt:
             inner, columns = Block(), index * bunch.step
@@ -270,20 +276,30 @@ class _Tile:
             self._bunch(moved, self._weights(inner, channel, depth, columns), bunch, totals)
             return inner.finish()
 
-        for bunch in self.bunches:
-            if bunch.repeats == 1:
-                self._bunch(plane, weight, bunch, totals)
-            else:
-                block.add(tir.loop(bunch.repeats, functools.partial(one_round, bunch)))
+        with plane.scanning(self.lines):
+            if self.stencil.flat:
+                winners, tap = self._flat_windows(plane), self.stencil.taps[0]
+                for cell in self.cells:
+                    totals.include(block, cell, self._term(winners[cell[:2]], weight(cell[2], tap)))
+            for bunch in () if self.stencil.flat else self.bunches:
+                if bunch.repeats == 1:
+                    self._bunch(plane, weight, bunch, totals)
+                else:
+                    block.add(tir.loop(bunch.repeats, functools.partial(one_round, bunch)))
         return block.finish()
 
-    def _prefetch(self, block: Block) -> None:
-        stencil = self.stencil
-        _, down, across = stencil.sweeps
-        span, pitch = len(self.starts) * self.kernel.width * across.stride, stencil.x.strides[-2]
-        ahead = stencil.rows * down.stride * pitch if stencil.x.shape[-2] > 1 else 1024
-        for line, column in product(self.lines[-stencil.rows * down.stride :], range(0, span, _LINE)):
-            block.add(tir.prefetch(self.first, line * pitch + ahead + column))
+    def _prefetch(self, block: Block, view: View, plane: Expr, band: Expr, down: int, across: int) -> None:
+        """Hardware prefetchers lose track of many rows side by side. So the tiles of a band fetch a later
+        one, each its share in the order of memory. The strides are `down` and `across`."""
+        if view.size <= _CACHED:
+            return
+        height = view.shape[-2]
+        lines, pitch = self.stencil.rows * down if height > 1 else 1, view.strides[-2] if height > 1 else 0
+        ahead = max(lines * pitch, _LEAST_AHEAD)
+        share = self.kernel.at(block, view, plane + ahead + (self.moved + self.starts[0]) * (across * lines))
+        first = block.memory_at(tir.address(share, band))
+        for offset in range(0, len(self.starts) * self.kernel.width * across * lines, _LINE):
+            block.add(tir.prefetch(first, offset, cache_level=1))
 
     def _store(self, block: Block, totals: _Totals) -> None:
 
@@ -309,6 +325,9 @@ class _Tile:
                 block, stencil.epilogue, list(zip(values, types, strict=True)), count, kernel.unit
             )
             block.add(tir.store(target, tir.position(index, stencil.target.strides), value))
+        for output in range(self.outputs):
+            plane = tir.position(self.place, stencil.target.strides) + output * stencil.target.strides[2]
+            self._prefetch(block, stencil.target, plane, self.band[2], 1, 1)
 
     def code(self) -> Stmt:
         block, problem, arithmetic = Block(), self.kernel.problem, self.stencil.arithmetic

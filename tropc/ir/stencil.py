@@ -30,8 +30,8 @@ class Stencil:
     make a band. The last band overlaps its neighbour, so `bands` tells where each one starts: the number of
     its first row of `x`, and then its offset in `x`, in `target` and in each of `extras`.
 
-    If windows reach past the first or last row or plane, they read `border` there. `heights` then has the
-    number of rows in each plane, padding included, where it is 0.
+    Windows that reach past the first or last row or plane read `border` there. If they reach past planes,
+    `real_planes` has a 0 for each plane of padding, and a 1 for each of `x`.
     """
 
     arithmetic: Arithmetic
@@ -44,7 +44,7 @@ class Stencil:
     bands: View
     padding: float
     border: View | None = None
-    heights: View | None = None
+    real_planes: View | None = None
     epilogue: Expression = IDENTITY
     extras: tuple[View, ...] = ()
     # Whether the taps of each window have one weight, which can then be added once, to the winner.
@@ -54,7 +54,7 @@ class Stencil:
 
     @property
     def views(self) -> tuple[View, ...]:
-        optional = (view for view in (self.border, self.heights) if view)
+        optional = (view for view in (self.border, self.real_planes) if view)
         return (self.target, self.x, self.w, self.bands, *optional, *self.extras)
 
     @property
@@ -63,7 +63,11 @@ class Stencil:
 
     def with_views(self, views: Sequence[View]) -> "Stencil":
         target, x, w, bands, *rest = views
-        border, heights = (rest.pop(0), rest.pop(0)) if self.border else (None, None)
-        return replace(
-            self, target=target, x=x, w=w, bands=bands, border=border, heights=heights, extras=tuple(rest)
-        )
+        border, real_planes = (rest.pop(0) if view else None for view in (self.border, self.real_planes))
+        changed = replace(self, target=target, x=x, w=w, bands=bands, extras=tuple(rest))
+        return replace(changed, border=border, real_planes=real_planes)
+
+    def may_be_padding(self, line: int) -> bool:
+        """Whether that row of x, counted from the first that a band reaches, is outside x for any band."""
+        down, last_band = self.sweeps[1], self.target.shape[-2] - self.rows
+        return line < down.before or down.reach(last_band, 0) + line >= self.x.shape[-2]

@@ -1,7 +1,8 @@
 """Choose a stencil's register tile: rows by vectors by output channels.
 
-Taps are taken in bunches, each a few whole columns or a part of one. A bunch's vectors of x are loaded once,
-and serve every row and output channel of the tile that they reach.
+Taps are taken in bunches, each a few whole columns or a part of one; under a stride, whose phases share their
+loads, rows take the columns' place. A bunch's vectors of x are loaded once, and serve every row and output
+channel of the tile that they reach.
 Tail policy: the last band and the last vector overlap their neighbours, and output channels are shared out
 between two neighbouring sizes. A vector that reaches into the padding gets code of its own.
 """
@@ -44,10 +45,10 @@ class Tile:
 
 
 @lru_cache(256)
-def _bunched(taps: tuple[Tap, ...], most: int, flat: bool) -> list[tuple[Tap, ...]]:
+def _bunched(taps: tuple[Tap, ...], most: int, flat: bool, by_rows: bool) -> list[tuple[Tap, ...]]:
     columns: dict[int, list[Tap]] = defaultdict(list)
     for tap in sorted(taps):
-        columns[tap[1]].append(tap)
+        columns[tap[0] if by_rows and not flat else tap[1]].append(tap)
     if flat:  # columns with the same rows are merged first, and their rows compared once
         alike: dict[tuple[int, ...], list[Tap]] = defaultdict(list)
         for column in columns.values():
@@ -88,7 +89,6 @@ class Problem:
     height: int
     length: int  # of a row of the result
     x_length: int
-    has_border: bool
     has_two_stages: bool
     is_product: bool
     flat: bool
@@ -109,7 +109,6 @@ class Problem:
             height=stencil.target.shape[-2],
             length=stencil.target.shape[-1],
             x_length=stencil.x.shape[-1],
-            has_border=stencil.border is not None,
             has_two_stages=channels > 1 and arithmetic.window != arithmetic.channel,
             is_product=arithmetic.combine == "multiply",
             flat=stencil.flat,
@@ -155,10 +154,10 @@ class Problem:
         """Whether like bunches can share a loop, which they can if every load is a plain one."""
         reach = self.across.reach(self.length - 1, max(column for _, column in self.taps))
         is_inside = self.span.start >= 0 and reach < self.x_length and self.length >= self.width
-        return is_inside and self.across.stride == 1 and not self.has_border and not self.flat
+        return is_inside and self.across.stride == 1 and not self.flat
 
     def bunches(self, most: int) -> list[Bunch]:
-        bunches = _bunched(self.taps, most, self.flat)
+        bunches = _bunched(self.taps, most, self.flat, by_rows=self.across.stride > 1)
         return _rolled(tuple(bunches)) if self.rolls and len(bunches) > 3 else list(map(Bunch, bunches))
 
     @lru_cache(4096)  # noqa: B019
@@ -179,6 +178,11 @@ class Problem:
             return cells + places * (1 + (tile.rows > 1)) + _TEMPORARIES <= self.unit.registers
         stages = 1 + (self.has_two_stages and len(bunches) * bunches[0].repeats * self.planes > 1)
         kept_x = size * tile.vectors if tile.rows > 1 else size if tile.outputs > 1 else 0
+        if self.across.stride > 1:
+            # Bunches by rows meet the same vectors again, which LLVM keeps; and shuffles have their patterns.
+            shared = len(bunches) > 1 and tile.rows > 1
+            kept_x = self._fetches(tile.rows, tile.bunch)[0] * tile.vectors if shared else kept_x
+            kept_x += 2 * self.across.stride - 2
         kept_w = size * tile.outputs if places > 1 else 0
         return cells * stages + kept_x + kept_w + _TEMPORARIES <= self.unit.registers
 
@@ -200,7 +204,7 @@ class Problem:
         if self.flat:
             weights, slots = outputs, tile.vectors * (fetches + 2 * tile.rows * count) + cells
         else:
-            is_bunched = unit.spare_integer_pipes and len(self.taps) >= 3 * count
+            is_bunched = unit.spare_integer_pipes and len(self.taps) >= 5 * count
             per_term = 1 if self.is_product else BUNCHED_SLOTS if is_bunched else 2
             weights, slots = len(self.taps) * outputs, cells * len(self.taps) * per_term
         scans = 0 if unit.propagates_nan or self.is_product else 2 * lines * stride
@@ -209,8 +213,8 @@ class Problem:
         slots += weights * unit.broadcast_takes_slot
         # Most loads of x straddle cache lines. Neighbouring phases of a stride share theirs.
         x_loads = tile.vectors * (fetches + lines * (stride - 1)) * (1 + unit.bytes / 64)
-        loads, pointers = x_loads + weights, lines * self.has_border
-        return max(slots / 2, loads / 2, LATENCY * count) + loads / 8 + pointers / 2 + 1
+        loads = x_loads + weights
+        return max(slots / 2, loads / 2, LATENCY * count) + loads / 8 + 2
 
     def cycles(self, tile: Tile) -> float:
         """For one plane of one group's result."""

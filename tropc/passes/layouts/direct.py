@@ -26,6 +26,7 @@ SCHEDULE = "stencil"
 _MOST_OUTPUTS = 32  # per group; with more, a copy costs next to nothing
 _FEWEST_REGISTERS = 16
 _MOST_SPAN = 256  # columns under a window
+_MOST_PITCH = 2048  # between the rows of a volume whose planes are padded
 _LONG_WINDOW = 7
 # Its code is larger than a nest's, so it has to gain something.
 _HANDICAP, _HANDICAP_IF_LOADS_ARE_HOISTED = 1.03, 1.5
@@ -91,19 +92,24 @@ def _stencil(
         extras=tuple(extras),
         flat=_is_flat(op, op.w.data),
     )
-    if any(map(any, op.pads[:-1])):
-        reach = (max(VECTORS) + 1) * unit.lanes * across.stride + w.shape[-1] * across.dilation
-        depth_pads = op.pads[0] if len(op.pads) == 3 else (0, 0)
-        heights = np.pad(np.full(x.shape[-3], x.shape[-2], INT32), depth_pads)
-        border = np.full(reach, stencil.padding, FLOAT32)
-        stencil = replace(stencil, border=View.of(border), heights=View.of(heights))
-    return _with_rows(stencil, best_tile(Problem.of(stencil, unit)).rows)
+    stencil = _with_rows(stencil, best_tile(Problem.of(stencil, unit)).rows)
+    if not any(map(any, op.pads[:-1])):
+        return stencil
+    reach = (max(VECTORS) + 1) * unit.lanes * across.stride + w.shape[-1] * across.dilation
+    if len(op.pads) == 3 and any(op.pads[0]):
+        # The border then stands in for all the rows of a band.
+        lines = down.reach(stencil.rows - 1, w.shape[-2] - 1) + down.before
+        reach += lines * min(abs(x.strides[-2]), _MOST_PITCH)
+        stencil = replace(stencil, real_planes=View.of(np.pad(np.ones(x.shape[-3], INT32), op.pads[0])))
+    return replace(stencil, border=View.of(np.full(reach, stencil.padding, FLOAT32)))
 
 
 def _finish(attempt: Attempt, stencils: Sequence[Stencil]) -> Layout | None:
     unit = attempt.unit
     for stencil in stencils:
         problem = Problem.of(stencil, unit)
+        if stencil.real_planes and not 0 <= stencil.x.strides[-2] <= _MOST_PITCH:
+            return None
         if problem.terms(best_tile(problem, stencil.rows)) > MAX_TERMS:
             return None
     stored = (Assignment(stencil.target, Literal(0), ()) for stencil in stencils[:-1])
