@@ -13,6 +13,7 @@ from tropc.ir.operations import REDUCER_FUNCTION, Arithmetic, Reducer
 COMBINE = {"add": tirx.Add, "multiply": tirx.Mul}
 # The share of a bunch's comparisons that best balances the pipes, measured on Zen 5.
 _INTEGER_SHARE = 0.6
+_FEWEST_AS_INTEGERS = 5  # below this, the two candidates save no float comparison worth their cost
 
 
 def _on_bits(pick: Callable[[Expr, Expr], Expr], dtype: str, values: Sequence[Expr]) -> Expr:
@@ -41,12 +42,12 @@ def extreme_of(values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit)
     minimum is if none is. So it is the larger of those two. For the smallest float, all of that is mirrored.
     """
     step = reduction_step(arithmetic.window, arithmetic, unit, may_meet_nan=False)
-    if not unit.spare_integer_pipes or arithmetic.orders_as_integers or len(values) < 3:
+    if not unit.spare_integer_pipes or arithmetic.orders_as_integers or len(values) < _FEWEST_AS_INTEGERS:
         return functools.reduce(step, values)
     as_integers = int(len(values) * _INTEGER_SHARE) + 1
     signed, unsigned = (tirx.Max, tirx.Min) if arithmetic.window == "max" else (tirx.Min, tirx.Max)
-    candidates = [
-        _on_bits(signed, "int32", values[:as_integers]),
-        _on_bits(unsigned, "uint32", values[:as_integers]),
-    ]
-    return functools.reduce(step, [*candidates, *values[as_integers:]])
+    integers, floats = values[:as_integers], values[as_integers:]
+    # If the two met directly, LLVM would choose between them as integers, in two instructions.
+    return functools.reduce(
+        step, [*floats, _on_bits(signed, "int32", integers), _on_bits(unsigned, "uint32", integers)]
+    )
