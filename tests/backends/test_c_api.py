@@ -14,7 +14,12 @@ from tropc.runtime import load
 
 CALLER = Path(__file__).with_name("caller.c")
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
-COMPILERS = {"x86": "x86_64-linux-gnu-gcc", "arm": "aarch64-linux-gnu-gcc", "native": "cc"}
+COMPILERS = {
+    "x86": "x86_64-linux-gnu-gcc",
+    "arm": "aarch64-linux-gnu-gcc",
+    "armv7": "arm-linux-gnueabihf-gcc",
+    "native": "cc",
+}
 UNSUPPORTED_CPU = 2
 
 

@@ -123,7 +123,7 @@ static void check_refusals(void) {
   EXPECT(net_describe_input(NET_INPUT_COUNT, &info) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_describe_output(0, NULL) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_arena_bytes(SIZE_MAX, 1) == NET_ARENA_BYTES);
-  EXPECT(net_arena_bytes(SIZE_MAX, SIZE_MAX) == net_arena_bytes(64, 64));
+  EXPECT(net_arena_bytes(SIZE_MAX, SIZE_MAX) == net_arena_bytes(SIZE_MAX, 64));
   EXPECT(net_init(NULL, arena, sizeof arena, 1, 1) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_init(&context, arena, sizeof arena, 0, 1) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_init(&context, arena, sizeof arena, 1, 0) == TROPC_INVALID_ARGUMENT);

@@ -115,13 +115,19 @@ def arm_section(_: argparse.Namespace) -> None:
     def span(shares: list[float]) -> str:
         return "-".join(dict.fromkeys(f"{share * 100:.0f}" for share in (min(shares), max(shares)))) + "%"
 
-    with tempfile.TemporaryDirectory() as folder:
-        libraries = [compile_workload(w, Path(folder, w.name), "arm") / "libnet.so" for w in STANDARD]
-        rows = (
-            [cpu, *(span(arm_model.modelled_shares(library, cpu)) for library in libraries)]
-            for cpu in arm_model.CYCLES_PER_OPERATION
-        )
-        print_table("ARM inner loops, modelled", ["", *(workload.name for workload in STANDARD)], rows)
+    rows = []
+    for (target, cpu), cores in arm_model.MODELLED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            libraries = [
+                compile_workload(w, Path(folder, w.name), target, cpu) / "libnet.so" for w in STANDARD
+            ]
+            bundle = f"`{target} --cpu {cpu}`" if cpu else f"`{target}`"
+            rows += [
+                [core.name, bundle, *(span(arm_model.modelled_shares(each, core)) for each in libraries)]
+                for core in cores
+            ]
+    header = ["Core", "Bundle", *(workload.name for workload in STANDARD)]
+    print_table("ARM inner loops, modelled", header, sorted(rows, key=lambda row: row[0]))
 
 
 def compile_section(_: argparse.Namespace) -> None:

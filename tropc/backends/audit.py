@@ -14,8 +14,8 @@ from tropc.errors import TropcError
 # This function may make one call through a pointer: into the parallel-for that the caller lends, which runs
 # the library's own tasks.
 CALLS_PARALLEL_FOR = "tropc_call_parallel_for"
-# An fp16 bundle asks Linux, once, whether the CPU can run it.
-_DETECTS_HALVES, _ASKS_THE_SYSTEM = "tropc_detect_halves", ("svc", "mrs")
+# An fp16 or armv7 bundle asks Linux, once, whether the CPU can run it.
+_DETECTORS, _ASKS_THE_SYSTEM = ("tropc_detect_halves", "tropc_detect_neon"), ("svc", "mrs")
 _PADDING = {("nop", ""), ("nop.w", ""), ("mov", "r8, r8")}
 _CALLS = {"call", "blr", "blx"}
 
@@ -99,7 +99,7 @@ def _examine(
         audit.instructions += 1
         if may_call_out and mnemonic in _CALLS and not operands.lstrip("#")[0].isdigit():
             may_call_out = False
-        elif stretch.function == _DETECTS_HALVES and mnemonic in _ASKS_THE_SYSTEM:
+        elif stretch.function in _DETECTORS and mnemonic in _ASKS_THE_SYSTEM:
             continue
         elif not architecture.harmless.fullmatch(mnemonic):
             (audit.multiplies if architecture.multiplying.search(mnemonic) else audit.unknown)[mnemonic] += 1
@@ -115,7 +115,7 @@ def _examine(
 def audit_library(*libraries: bytes) -> Audit:
     """A function that several architectures have is reported once, with all their instructions."""
     functions: dict[str, FunctionAudit] = {}
-    for code in (code for library in libraries for code in read_code(library)):
+    for code in (code for library in dict.fromkeys(libraries) for code in read_code(library)):
         stretches = [stretch for stretch in code.stretches if stretch.code]
         if not stretches:
             raise TropcError("it holds no machine code")

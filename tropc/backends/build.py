@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from tropc.backends.audit import Audit, audit_library
 from tropc.backends.calls import Calls
 from tropc.backends.cortex_m.footprint import footprint
 from tropc.backends.cortex_m.routines import MULTIPLYING
+from tropc.backends.denormals import may_flush, scalar_builds
 from tropc.backends.glue import ENTRY_POINTS, c_sources
 from tropc.backends.platforms import PLATFORMS
 from tropc.backends.platforms.linking import Linking, Slice
 from tropc.backends.symbols import Symbols
-from tropc.backends.targets import Target
+from tropc.backends.targets import InstructionSet, Target
+from tropc.errors import TropcError
 from tropc.ir.graph import Graph
-from tropc.ir.program import Layer, Program, kernels_of
+from tropc.ir.program import Kernel, Layer, Program, kernels_of
 from tropc.passes.lower import lower
 from tropc.passes.pack_constants import Constants, pack_constants
 from tropc.passes.partition import Sharing, partition
@@ -56,19 +59,28 @@ class _Lowered:
     calls: Calls
     sharing: Sharing
 
+    @cached_property
+    def builds(self) -> dict[InstructionSet, dict[str, Kernel]]:
+        """The functions of each object file, by their symbols."""
+        builds = {each: self.symbols.functions(each) for each in self.target.instruction_sets}
+        for each in scalar_builds(self.target):
+            builds[each] = {name: k for name, k in self.symbols.functions(each).items() if may_flush(k)}
+        return builds
+
     def kernels(self, layer: int) -> list[str]:
         return [
-            self.symbols.of(kernel, each)
-            for each in self.target.instruction_sets
+            symbol
+            for each, functions in self.builds.items()
             for part in self.layers[layer]
             for kernel in kernels_of(part.steps)
+            if (symbol := self.symbols.of(kernel, each)) in functions
         ]
 
     def multiplying(self) -> list[str]:
         return [
             symbol
-            for each in self.target.instruction_sets
-            for symbol, kernel in self.symbols.functions(each).items()
+            for functions in self.builds.values()
+            for symbol, kernel in functions.items()
             if kernel.multiplies
         ]
 
@@ -87,16 +99,30 @@ def _lower(graph: Graph, name: str, target: Target) -> _Lowered:
     return _Lowered(target, encoded, program, constants, arena, symbols, layers, calls, sharing)
 
 
+def _require_addressable(lowered: _Lowered, tensors: Sequence[Tensor]) -> None:
+    needed = lowered.arena.size + len(lowered.constants.block) + sum(each.bytes_at(1) for each in tensors)
+    if lowered.target.architecture == "armv7" and needed >= 2**31:
+        remedy = (
+            "--cpu cortex-a520, which is 64-bit only"
+            if lowered.target.system == "android"
+            else "--target arm"
+        )
+        raise TropcError(
+            f"--target {lowered.target.name}: the weights, the arena and one sample take {needed:,} bytes, "
+            f"and 32-bit ARM has room for 2 GiB. Compile for a smaller --shape, or give {remedy}."
+        )
+
+
 def _write_slice(
     lowered: _Lowered, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], folder: Path
 ) -> Slice:
     from tropc.backends.codegen import write_object  # TVM takes seconds to load, so refusals come first
 
-    target, symbols, constants = lowered.target, lowered.symbols, lowered.constants
+    target, constants = lowered.target, lowered.constants
     folder.mkdir(exist_ok=True)
-    objects = {f"{each.name}.o": each for each in target.instruction_sets}
+    objects = {f"{each.name}.o": each for each in lowered.builds}
     for file, instruction_set in objects.items():
-        write_object(symbols.functions(instruction_set), target.triple, instruction_set, folder / file)
+        write_object(lowered.builds[instruction_set], target.triple, instruction_set, folder / file)
     sources = c_sources(name, target, inputs, outputs, lowered.calls, lowered.arena, lowered.sharing)
     for file, text in sources.items():
         (folder / file).write_text(text)
@@ -111,6 +137,8 @@ def build_for_cpu(
     # The architectures share a header, and so the size of their arena.
     arena_bytes = max(each.arena.size for each in lowered)
     lowered = [replace(each, arena=replace(each.arena, size=arena_bytes)) for each in lowered]
+    for each in lowered:
+        _require_addressable(each, [*inputs, *outputs])
     folders = [folder, *(folder / each.triple for each in target.companions)]
     slices = [
         _write_slice(each, name, inputs, outputs, place) for each, place in zip(lowered, folders, strict=True)

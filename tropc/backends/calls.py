@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from tropc.backends.denormals import may_flush, scalar_builds
 from tropc.backends.symbols import Symbols
 from tropc.backends.targets import Target
 from tropc.ir.program import Guard, Kernel, Layer, Program, Step, kernels_of
@@ -13,12 +14,16 @@ from tropc.passes.plan_memory import Arena
 
 @dataclass(frozen=True)
 class Function:
-    """Calls one of `symbols`, which are the builds of a kernel for each instruction set."""
+    """Calls one of `symbols`, which are the builds of a kernel for each instruction set.
+
+    `scalar` is the build that repeats the work if that one has flushed a denormal.
+    """
 
     name: str
     symbols: list[str]
     parameters: list[str]
     arguments: list[str]
+    scalar: str | None
 
 
 class Calls:
@@ -63,9 +68,9 @@ class Calls:
         types |= {"found": "int *"} if kernel.reports_to else {}
         types |= {"first": "int ", "stop": "int "} if kernel.tasks > 1 else {}
         symbols = [self._symbols.of(kernel, each) for each in target.instruction_sets]
-        return Function(
-            self._name(kernel), symbols, [kind + name for name, kind in types.items()], list(types)
-        )
+        scalars = (self._symbols.of(kernel, each) for each in scalar_builds(target) if may_flush(kernel))
+        parameters = [kind + name for name, kind in types.items()]
+        return Function(self._name(kernel), symbols, parameters, list(types), next(scalars, None))
 
     def _pointers(self, kernel: Kernel) -> Iterator[str]:
         for buffer, origin in kernel.buffers.items():

@@ -77,6 +77,7 @@ def write_functions(
             "mcpu": instruction_set.llvm_cpu,
             "mattr": list(instruction_set.llvm_features),
             "opt-level": 0 if instruction_set.unit.core else 2,
+            **({"mfloat-abi": "soft"} if "androideabi" in triple else {}),  # floats pass in integer registers
             # Or TVM warns that it guesses so.
             **({"vector-width": 128} if triple.startswith(("wasm", "thumb")) else {}),
         }
@@ -87,7 +88,7 @@ def write_functions(
         built = tvm.get_global_func("target.build.llvm")(module, target)
     if instruction_set.unit.core:
         write_listing(built.inspect_source("ll"), triple, instruction_set, path.with_suffix(".s"))
-    elif llvm_text.needs_tidying(triple):
-        llvm_text.write_tidy_object(built.inspect_source("ll"), triple, path)
+    elif llvm_text.needs_tidying(triple, instruction_set):
+        llvm_text.write_tidy_object(built.inspect_source("ll"), triple, instruction_set, path)
     else:
         built.write_to_file(str(path), "o")

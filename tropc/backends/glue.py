@@ -65,15 +65,15 @@ def _ports(side: str, tensors: Sequence[Tensor], first: int) -> list[_Port]:
     return [_Port(f"{side}{index}", first + index, tensor) for index, tensor in enumerate(tensors)]
 
 
-def render_sources(
+def render(
     name: str,
     target: Target,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    entry_points: dict[str, str],
+    templates: dict[str, str],
     **values: object,
 ) -> dict[str, str]:
-    """The text of the files that every bundle has, and of `entry_points`, which maps files to templates."""
+    """The text of each file in `templates`, which maps files to their templates."""
     input_ports, output_ports = _ports("input", inputs, 0), _ports("output", outputs, len(inputs))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tropc.runtime", "c"),
@@ -101,13 +101,22 @@ def render_sources(
         dtype_numbers={dtype: np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in _C_TYPES},
         most_threads=MOST_THREADS,
     )
+    return {file: environment.get_template(f"{each}.jinja").render() for file, each in templates.items()}
+
+
+def render_sources(
+    name: str,
+    target: Target,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    entry_points: dict[str, str],
+    **values: object,
+) -> dict[str, str]:
+    """The files that every bundle has, and those of `entry_points`."""
     templates = {f"{name}.h": "model.h", "example.c": "example.c", "CMakeLists.txt": "CMakeLists.txt"}
     if target.unit.core:
         templates["example.c"] = "cortex-m/example.c"
-    return {
-        file: environment.get_template(f"{template}.jinja").render()
-        for file, template in (templates | entry_points).items()
-    }
+    return render(name, target, inputs, outputs, templates | entry_points, **values)
 
 
 def c_sources(

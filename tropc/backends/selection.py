@@ -4,6 +4,7 @@ import difflib
 import platform
 from dataclasses import replace
 
+from tropc.backends.arm_cores import tuned_for_arm
 from tropc.backends.cortex_m.cores import for_core
 from tropc.backends.cuda import nvrtc
 from tropc.backends.targets import (
@@ -62,11 +63,10 @@ def _tuned(target: Target, cpu: str) -> Target:
     import tvm
     from tvm.target import codegen
 
-    if target.architecture != "x86_64":
-        return replace(target, cpu=cpu, instruction_sets=(replace(target.instruction_sets[0], llvm_cpu=cpu),))
-
     described = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": cpu})
     features = set(codegen.llvm_get_cpu_features(described))
+    if target.architecture != "x86_64":
+        return tuned_for_arm(target, cpu, features)
     for instruction_set, needed in _X86_LEVELS.items():
         if needed <= features and instruction_set in target.instruction_sets:
             instruction_set = TUNED.get((cpu, instruction_set), instruction_set)

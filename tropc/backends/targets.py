@@ -14,6 +14,7 @@ class InstructionSet:
     unit: VectorUnit
     llvm_cpu: str
     llvm_features: tuple[str, ...] = ()
+    tuned_for: str | None = None  # a core to order instructions for. Unlike `llvm_cpu`, it adds none
     base: "InstructionSet | None" = None
 
 
@@ -78,7 +79,7 @@ NEON = InstructionSet(
     "neon",
     VectorUnit(16, 32, propagates_nan=True, broadcast_takes_slot=True, hoists_sums=True),
     "generic",
-    # A CPU's name tunes the code, but must not let in instructions that ARMv8.0 lacks.
+    # Apple's CPUs stand in for "generic" on its systems, but must not let in what ARMv8.0 lacks.
     ("+neon", "-sve", "-sve2", "-sme", "-mops", "-cssc", "-cpa", "-rcpc3", "-fullfp16", "-sha3", "-dotprod"),
 )
 SIMD128 = InstructionSet(
@@ -98,8 +99,7 @@ SIMD128_ARM, SIMD128_SPLIT = (
         ("simd128_split", SIMD128.unit),
     )
 )
-# Cortex-A8 and A9 have no fused multiply-add and no divide.
-_NOT_IN_ARMV7 = ("-vfp4d16sp", "-fp16", "-hwdiv", "-hwdiv-arm", "-v8", "-mp")
+# What Cortex-A8 and A9 have: no fused multiply-add, and no divide.
 NEON32 = InstructionSet(
     "neon32",
     VectorUnit(
@@ -107,12 +107,14 @@ NEON32 = InstructionSet(
         16,
         propagates_nan=True,
         broadcast_takes_slot=True,
+        in_order_latency=3,
+        loads_take_slots=True,
         converts_bits=32,
         divides_bits=0,
         flushes_denormals=True,
     ),
     "generic",
-    ("+armv7-a", "+neon", *_NOT_IN_ARMV7),
+    ("+armv7-a", "+neon"),
 )
 
 
@@ -175,6 +177,25 @@ _CORTEX_M = Target(
     threads=False,
     misaligned_tensors="refused",
 )
+# A phone runs the same code on in-order cores and on large ones. The tiles are the latter's.
+_ANDROID = Target(
+    *(
+        "android",
+        "Android 6 or later: ARM phones, and the x86-64 emulator",
+        "aarch64",
+        "aarch64-linux-android",
+        16384,
+    ),
+    (replace(NEON, unit=replace(NEON.unit, hoists_sums=False, in_order_latency=4)),),
+    system="android",
+)
+_ANDROID_COMPANIONS = tuple(
+    replace(each, name=_ANDROID.name, triple=triple, page_size=_ANDROID.page_size, system=_ANDROID.system)
+    for each, triple in (
+        (_ARMV7, "arm-linux-androideabi"),
+        (replace(_X86, instruction_sets=(AVX2, SSE2)), "x86_64-linux-android"),
+    )
+)
 
 TARGETS = {
     target.name: target
@@ -182,6 +203,7 @@ TARGETS = {
         _X86,
         Target("arm", "64-bit ARM Linux", "aarch64", "aarch64-linux-gnu", 65536, (NEON,)),
         _ARMV7,
+        replace(_ANDROID, companions=_ANDROID_COMPANIONS),
         replace(_IOS, companions=(replace(_IOS, triple=f"{_IOS.triple}-simulator"),)),
         replace(_MACOS, companions=(_INTEL_MAC,)),
         replace(

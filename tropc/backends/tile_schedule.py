@@ -46,7 +46,7 @@ _TO_LOOPS = tvm.transform.Sequential(
 def _unrolled_taps(tile: Nest, unit: VectorUnit) -> int:
     """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
     # The decoded weights, or the hoisted operands, of several taps would not fit the registers.
-    if tile.careful or tile.arithmetic.powers or unit.hoists_loads:
+    if tile.careful or unit.compact or tile.arithmetic.powers or unit.hoists_loads:
         return 0
     cells = math.prod(tile.shape[:2]) * len(tile.bunch)
     if unit.core and tile.taps:

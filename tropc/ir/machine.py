@@ -44,6 +44,17 @@ class VectorUnit:
     divides_bits: int = 64
     # Whether vector arithmetic takes denormal floats for 0.
     flushes_denormals: bool = False
+    # If not 0, tropc orders the instructions itself, for a core that issues so many before a result is ready.
+    in_order_latency: int = 0
+    # Whether loads hold up arithmetic, so that the best tile is the one with the fewest.
+    loads_take_slots: bool = False
+    # For code that seldom runs: the same tiles, with their taps left rolled.
+    compact: bool = False
+
+    @property
+    def spare_registers(self) -> int:
+        """What a tile leaves free on an in-order core, for the sums and loads in flight."""
+        return self.in_order_latency
 
     @property
     def lanes(self) -> int:

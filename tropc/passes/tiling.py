@@ -18,6 +18,7 @@ from tropc.ir.program import Nest
 from tropc.ir.view import View
 from tropc.passes.bunching import bunch_taps
 from tropc.passes.core_costs import CoreCosts
+from tropc.passes.sliding import Slide, slides_of
 
 MAX_ROWS = 14
 MAX_DECODING_ROWS = 22  # the rows share the work of decoding a weight
@@ -32,6 +33,7 @@ TEMPORARIES = {16: 2, 32: 5}  # by registers; with 32, a tile that fills them ga
 PANEL_BYTES = 600 << 10  # beyond this, the weights of one column of tiles leave a second-level cache
 LATENCY = 4  # cycles between dependent operations, on the slower cores
 CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
+IN_ORDER_LOAD = 2  # cycles, for a vector's two halves, or for a broadcast and its address
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis
@@ -68,6 +70,7 @@ class _Problem:
     epilogue_calls: int
     careful: bool
     is_on_words: bool
+    slides: tuple[Slide, ...]  # for each parallel axis, on an in-order core
     core_costs: CoreCosts | None
 
     @classmethod
@@ -86,6 +89,7 @@ class _Problem:
             stages=2 if nest.has_two_stages else 1,
             epilogue_calls=len(calls(nest.epilogue)),
             careful=nest.careful,
+            slides=slides_of(nest) if unit.in_order_latency else (),
             is_on_words=nest.is_on_words or nest.arithmetic.orders_as_integers,
             core_costs=CoreCosts.of(nest, unit) if unit.core else None,
         )
@@ -94,7 +98,18 @@ class _Problem:
     def most_rows(self) -> int:
         return MAX_CAREFUL_ROWS if self.careful else MAX_DECODING_ROWS if self.w_fields > 1 else MAX_ROWS
 
-    def fits(self, rows: int, vectors: int) -> bool:
+    def _fits_in_order(self, axis: int | None, rows: int, vectors: int) -> bool:
+        """Cells are visited row by row, so only what the rows share stays in registers."""
+        x_width, w_width = (vectors if varies[-1] else 1 for varies in (self.x_varies, self.w_varies))
+        held = 1 + self.w_fields
+        if axis is not None:
+            held = self.slides[axis].held(rows) * x_width + 1 if self.x_varies[axis] else x_width
+            held += (1 if self.w_varies[axis] else w_width) * self.w_fields
+        return rows * vectors * self.stages + held + self.unit.spare_registers <= self.unit.registers
+
+    def fits(self, rows: int, vectors: int, axis: int | None = None) -> bool:
+        if self.unit.in_order_latency:
+            return self._fits_in_order(axis, rows, vectors)
         if self.core_costs:
             return self.core_costs.fits(rows, vectors, self.x_varies[-1], self.w_varies[-1], self.unit.lanes)
         if self.unit.hoists_sums and self.slots_per_term > 1 and self.w_fields == 1:
@@ -110,6 +125,16 @@ class _Problem:
             operands += 2 * rows * vectors
         temporaries = TEMPORARIES[self.unit.registers] if self.bunch == 1 else BUNCH_TEMPORARIES
         return rows * vectors * self.stages + operands + temporaries <= self.unit.registers
+
+    def _in_order_cycles(
+        self, axis: int | None, rows: int, cells: int, x_loads: float, w_loads: int
+    ) -> float:
+        """Loads hold up arithmetic there. Halved, to compare with estimates for two pipes."""
+        if axis is not None:
+            x_loads *= self.slides[axis].loaded_share(rows)
+        slots = (cells + w_loads * (self.w_fields > 1)) * self.slots_per_term
+        step = max(slots + IN_ORDER_LOAD * (x_loads + w_loads), 2 * self.unit.in_order_latency) / 2
+        return step * self.steps + cells * (2 + self.epilogue_calls / 2) + TILE_OVERHEAD
 
     def tile_cycles(self, axis: int | None, rows: int, vectors: int) -> float:
         """On a core with two arithmetic pipes and two load ports."""
@@ -127,6 +152,8 @@ class _Problem:
         if self.core_costs:
             x, w = x_loads + x_broadcasts, w_loads + w_broadcasts
             return self.core_costs.cycles(cells, self.steps, x, w, broadcasts)
+        if self.unit.loads_take_slots:
+            return self._in_order_cycles(axis, rows, cells, x_loads + x_broadcasts, w_loads + w_broadcasts)
         # Windows slide by single elements, so wide loads of x straddle cache lines.
         loads = x_loads * (1 + self.unit.bytes / 64) + w_loads + broadcasts
         slots = cells * self.slots_per_term + broadcasts * self.unit.broadcast_takes_slot
@@ -171,7 +198,7 @@ def _columns(problem: _Problem, vectors: int) -> Iterator[_Column]:
     for axis, extent in reversed(list(enumerate(outer))):
         for most in range(2, min(extent, problem.most_rows) + 1):
             # The careful kernel rarely runs, so it is kept small: one height, one vector.
-            if problem.fits(most, vectors) and not (problem.careful and extent % most):
+            if problem.fits(most, vectors, axis) and not (problem.careful and extent % most):
                 heights = share_rows(extent, most)
                 cycles = sum(count * problem.tile_cycles(axis, rows, vectors) for count, rows in heights)
                 yield _Column(cycles * math.prod(outer) / extent, axis, heights)

@@ -14,7 +14,7 @@ import unicorn
 from unicorn import arm64_const, arm_const, x86_const
 
 from tropc.errors import TropcError
-from tropc.runtime.emulated_system import answer_about_halves
+from tropc.runtime.emulated_system import answer_about_halves, answer_about_neon
 from tropc.runtime.host import HALF_SET
 from tropc.runtime.library_images import first_image
 from tropc.runtime.manifest import Manifest
@@ -125,6 +125,8 @@ class EmulatorDevice:
         self._cpu = unicorn.Uc(self._machine.architecture, self._machine.mode, model)
         if needs_halves:
             answer_about_halves(self._cpu, manifest.system)
+        if manifest.architecture == "armv7":
+            answer_about_neon(self._cpu)
         for register, value in self._machine.initial_registers:
             self._cpu.reg_write(register, value)
         self._lock = threading.Lock()
@@ -165,6 +167,12 @@ class EmulatorDevice:
     def _mapped(self, *sizes: int) -> Iterator[list[int]]:
         """Each buffer ends where its pages do, so an access past its end stops the run."""
         addresses, start = [], self._stack_top + _PAGE
+        if start + sum(_whole_pages(size) + _PAGE for size in sizes) > 256 ** struct.calcsize(
+            self._machine.word
+        ):
+            raise TropcError(
+                "the tensors are too large for a 32-bit processor's memory. Give a smaller batch."
+            )
         with self._lock, ExitStack() as mapped:
             for size in sizes:
                 self._cpu.mem_map(start, _whole_pages(size))

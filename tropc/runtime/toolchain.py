@@ -16,6 +16,15 @@ _C_FLAGS = [
 _FREESTANDING = ("-ffreestanding", "-fno-vectorize", "-fno-slp-vectorize")
 # So that a linker can drop the entry points that go unused. LIEF cannot read such a COFF file's names.
 _SECTIONS = ("-ffunction-sections", "-fdata-sections")
+# The entry points of a 32-bit ARM bundle must run where NEON is absent, to say so.
+_WITHOUT_NEON = ("-mcpu=generic+v7a+vfp3d16-neon-d32",)
+# zig has no headers for Android's C library, and its atomics would call the NDK's helpers. These have the
+# same calling conventions, and glibc declares what the pool calls alike, with opaque types at least as large.
+_STAND_INS = {
+    "aarch64-linux-android": ["aarch64-linux-gnu", "-mcpu=generic+reserve_x18"],
+    "arm-linux-androideabi": ["arm-linux-gnueabi", "-D__ANDROID__"],
+    "x86_64-linux-android": ["x86_64-linux-gnu"],
+}
 _LINKER_MACHINES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux", "armv7": "armelf_linux_eabi"}
 
 
@@ -48,10 +57,11 @@ def compile_c(
         *_FREESTANDING * freestanding,
         *_SECTIONS * ("windows" not in triple),
         *options,
+        *_WITHOUT_NEON * triple.startswith("arm-"),
         "-I",
         str(C_SOURCES),
     ]
-    zig("cc", "-target", triple, *flags, "-c", source, "-o", output, folder=folder)
+    zig("cc", "-target", *_STAND_INS.get(triple, [triple]), *flags, "-c", source, "-o", output, folder=folder)
 
 
 def stub_library(folder: Path, architecture: str, soname: str, functions: Sequence[str]) -> str:

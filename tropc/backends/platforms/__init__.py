@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tropc.backends.platforms import apple, bare_metal, linux, web, windows
+from tropc.backends.platforms import android, apple, bare_metal, linux, web, windows
 from tropc.backends.platforms.linking import Linking
 from tropc.backends.targets import Target
 
@@ -21,6 +21,7 @@ class Platform(Protocol):
 PLATFORMS: dict[str, Platform] = {
     "linux": linux,
     "bare-metal": bare_metal,
+    "android": android,
     "ios": apple,
     "macos": apple,
     "windows": windows,

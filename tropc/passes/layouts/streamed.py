@@ -19,7 +19,7 @@ from tropc.passes.guard import exact_term
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.placement import Placement
 from tropc.passes.staging import SHORT_STRIDE, copy
-from tropc.passes.tiling import CHAINS, LATENCY, cut_columns, cut_into
+from tropc.passes.tiling import CHAINS, IN_ORDER_LOAD, LATENCY, cut_columns, cut_into
 
 SCHEDULE = "streamed"
 _MOST_TILE_AXES = 3
@@ -75,7 +75,8 @@ class _Stream:
         )
         slots = 1 if nest.arithmetic.combine == "multiply" else 2 if unit.propagates_nan else 3
         chains = min(vectors, math.ceil(CHAINS / cells))
-        step = max(cells * slots / 2, loads, LATENCY / chains) + loads / 4
+        held_up = IN_ORDER_LOAD * loads * unit.loads_take_slots
+        step = max(cells * slots / 2 + held_up, loads, LATENCY / chains) + loads / 4
         finish = 2 + len(calls(nest.epilogue)) / 2
         results, depth = math.prod(nest.shape[axis] for axis in self.loops), math.prod(nest.channels)
         if self.along_reduced:
