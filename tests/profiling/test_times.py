@@ -9,21 +9,26 @@ import pytest
 import tropc
 from tropc.backends.binaries import read_code
 from tropc.backends.instructions import ARCHITECTURES
+from tropc.backends.targets import TARGETS
 from tropc.profiling import limit
 from tropc.profiling.classes import CLASSIFIERS
+from tropc.runtime.devices import program
 from tropc.runtime.devices.machine import Machine
 from tropc.runtime.energy import Energy
 
 PAIRS = {"narrow": 3 * 13 * 11 * 3 * 9, "wide": 47 * 7 * 6 * 3 * 9, "product": 47 * 7 * 6 * 10}
 LIMIT = 1e9
+SETS = {name: [each.name for each in target.instruction_sets] for name, target in TARGETS.items()}
 
 
 class SteadyBench:
-    """Two cores, on which each layer takes a millisecond."""
+    """It pins nothing, and each layer takes a millisecond."""
+
+    triple = "aarch64-linux-gnu"
 
     def __init__(self, bundle, inputs, batch, device, threads, core):
         self.threads, self.instruction_set, self._batch = threads, "neon", batch
-        self.machine = Machine("board", "Linux", "aarch64", "A76", 4, [3, 2], None, None, [])
+        self.machine = Machine("board", "Linux", "aarch64", "A76", 4, [], None, None, [])
 
     def time_model(self, seconds):
         return self._batch * np.array([3e-3] * 19 + [9e-3])
@@ -71,17 +76,17 @@ def test_this_machine_times_every_layer_on_the_core_that_is_asked_for(bundles):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "instruction_set"),
-    [("x86_64", "avx512"), ("x86_64", "avx2"), ("x86_64", "sse2"), ("aarch64", "neon"), ("armv7", "neon")],
+    ("triple", "instruction_set"),
+    [(each.triple, name) for each in program.ARCHITECTURES.values() for name in SETS[each.target]],
 )
-def test_a_round_of_the_limit_holds_the_pairs_that_it_claims(architecture, instruction_set):
-    probe = limit.probe_for(architecture, instruction_set)
+def test_a_round_of_the_limit_holds_the_pairs_that_it_claims(triple, instruction_set):
+    probe = limit.probe_for(triple, instruction_set)
     (code,) = read_code(limit.library(probe))
     functions = {stretch.function: stretch for stretch in code.stretches}
 
     def lanes(mnemonic, operands, dtype):
-        if architecture in CLASSIFIERS:
-            return CLASSIFIERS[architecture].lanes(mnemonic, operands)
+        if code.architecture in CLASSIFIERS:
+            return CLASSIFIERS[code.architecture].lanes(mnemonic, operands)
         return {"xmm": 16, "ymm": 32, "zmm": 64}[operands[:3]] // np.dtype(dtype).itemsize
 
     for dtype in probe.rounds:

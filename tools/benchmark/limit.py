@@ -16,7 +16,8 @@ def add_max_probe(isa: str, bits: int = 32) -> tuple[Callable[[], None], int]:
 
     The numbers are floats at 32 `bits`, and integers at 16 and 8.
     """
-    probe, dtype = limit.probe_for(platform.machine(), isa), "float32" if bits == 32 else f"int{bits}"
+    probe = limit.probe_for(f"{platform.machine()}-linux-gnu", isa)
+    dtype = "float32" if bits == 32 else f"int{bits}"
     if probe is None:
         raise ValueError(f"{isa} does not run on {platform.machine()}")
     with tempfile.NamedTemporaryFile(buffering=0) as file:

@@ -29,7 +29,7 @@ def _limit(bench: "Bench", probe: limit.Probe, dtype: str) -> float:
 def _add_limits(draft: Draft, bench: "Bench") -> None:
     profile, layers = draft.profile, [layer for layer in draft.layers if layer["pairs"]]
     types = sorted({dtype for layer in layers for dtype in layer["pairs"]})
-    probe = limit.probe_for(bench.machine.architecture, bench.instruction_set)
+    probe = limit.probe_for(bench.triple, bench.instruction_set)
     limits = {dtype: _limit(bench, probe, dtype) for dtype in types if probe and dtype in probe.rounds}
     profile["limit_pairs_per_second"] = limits or None
     if lacking := [dtype for dtype in types if dtype not in limits]:
@@ -39,7 +39,12 @@ def _add_limits(draft: Draft, bench: "Bench") -> None:
         pairs = [pair for layer in layers for pair in layer["pairs"].items()]
         if not (pairs and seconds and all(dtype in limits for dtype, _ in pairs)):
             return None
-        return samples * sum(n / limits[dtype] for dtype, n in pairs) / len(bench.machine.pinned) / seconds
+        return (
+            samples
+            * sum(n / limits[dtype] for dtype, n in pairs)
+            / min(bench.threads, bench.machine.cores)
+            / seconds
+        )
 
     profile["limit_share"] = share(layers, profile["batch"], profile["time"]["median_seconds"])
     for layer in layers:
@@ -53,6 +58,8 @@ def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
     whole, by_layer = zip(*times, strict=True)
     if bench.threads < draft.profile["threads"]:
         draft.note(f"It ran on {bench.threads} of the {draft.profile['threads']} threads asked for.")
+    if not bench.machine.pinned:
+        draft.note("The device does not let programs choose their cores, so its times may be those of any.")
     machine = {key: value for key, value in asdict(bench.machine).items() if key != "features"}
     draft.profile.update(
         machine=machine,

@@ -107,12 +107,12 @@ def _armv7() -> Probe:
 
 
 _X86 = {"avx512": _x86("zmm", 64), "avx2": _x86("ymm", 32), "sse2": _x86("xmm", 16)}
-_ARM = {"aarch64": _aarch64(), "armv7": _armv7()}
+_ARM = {probe.triple: probe for probe in (_aarch64(), _armv7())}
 
 
-def probe_for(architecture: str, instruction_set: str) -> Probe | None:
+def probe_for(triple: str, instruction_set: str) -> Probe | None:
     """The vector instructions that a bundle's kernels have at their disposal."""
-    return _X86.get(instruction_set) if architecture == "x86_64" else _ARM.get(architecture)
+    return _X86.get(instruction_set) if triple.startswith("x86_64") else _ARM.get(triple)
 
 
 def symbol(dtype: str) -> str:

@@ -276,10 +276,10 @@ def conditions(profile: Report) -> str | None:
     if not (machine := profile["machine"]):
         return None
     threads, pinned = profile["threads"], machine["pinned"]
-    cores = " and ".join(map(str, sorted(pinned)))
+    cores = f"pinned to core{'s' * (len(pinned) > 1)} {', '.join(map(str, sorted(pinned)))}"
     parts = (
         *(machine["cpu"], profile["instruction_set"]),
-        f"{threads} thread{'s' * (threads > 1)} pinned to core{'s' * (len(pinned) > 1)} {cores}",
+        f"{threads} thread{'s' * (threads > 1)} {cores if pinned else 'not pinned'}",
         machine["governor"] and f"governor {machine['governor']}",
         machine["system"],
     )

@@ -15,6 +15,7 @@ from tropc.runtime.devices.library import RemoteLibrary
 from tropc.runtime.devices.machine import choose_cores, describe, usable_cores
 from tropc.runtime.devices.model import RemoteModel
 from tropc.runtime.devices.opening import local_runner, open_runner
+from tropc.runtime.devices.program import ARCHITECTURES
 from tropc.runtime.devices.runner import Call, Runner
 from tropc.runtime.energy import WORK, Energy, NoMeterError, measure_energy
 from tropc.runtime.manifest import read_manifest
@@ -44,6 +45,7 @@ class Bench:
     ) -> None:
         self.manifest, self._batch = read_manifest(bundle), batch
         self._runner, library = open_runner(device, bundle, self.manifest)
+        self.triple = ARCHITECTURES[self._runner.machine].triple  # a 64-bit kernel may run 32-bit code
         self._usable = usable_cores(self._runner)
         self._model = RemoteModel(self._runner, self.manifest, library, threads)
         self.threads = self._model.threads
