@@ -86,7 +86,13 @@ SIMD128 = InstructionSet(
     "simd128",
     # Tuned for engines on x86, where pmin and pmax are one instruction, and min and max several.
     VectorUnit(
-        16, 16, propagates_nan=False, broadcast_takes_slot=False, hoists_loads=True, shifts_by_lane=False
+        16,
+        16,
+        propagates_nan=False,
+        broadcast_takes_slot=False,
+        compares_integers=True,
+        hoists_loads=True,
+        shifts_by_lane=False,
     ),
     "mvp",
     ("+simd128", "+sign-ext", "+nontrapping-fptoint"),
@@ -96,7 +102,7 @@ SIMD128_ARM, SIMD128_SPLIT = (
     replace(SIMD128, name=name, unit=unit, base=SIMD128)
     for name, unit in (
         ("simd128_arm", replace(SIMD128.unit, propagates_nan=True)),
-        ("simd128_split", SIMD128.unit),
+        ("simd128_split", replace(SIMD128.unit, spare_integer_pipes=True)),
     )
 )
 # What Cortex-A8 and A9 have: no fused multiply-add, and no divide.

@@ -27,6 +27,7 @@ def _divisor(extent: int) -> int | None:
 def bunch_taps(nest: Nest, unit: VectorUnit) -> Nest:
     if (
         not unit.spare_integer_pipes
+        or unit.hoists_loads  # a bunch's operands would spill, so there whole cells compare bits
         or nest.careful
         or nest.arithmetic.orders_as_integers
         or nest.is_on_words

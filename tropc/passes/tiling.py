@@ -118,7 +118,10 @@ class _Problem:
             # With two stages, the totals wait on the stack, and are fetched once for each window.
             both_are_vectors = self.x_varies[-1] and self.w_varies[-1]
             operands = rows * (vectors if both_are_vectors else 1) + vectors
-            return rows * vectors + operands + TEMPORARIES[self.unit.registers] <= self.unit.registers
+            seconds = rows * vectors // 2 * self.unit.spare_integer_pipes  # for cells that compare bits
+            return (
+                rows * vectors + seconds + operands + TEMPORARIES[self.unit.registers] <= self.unit.registers
+            )
         operands = (vectors * self.bunch if rows > 1 else 1) * self.w_fields
         if self.x_varies[-1] and self.w_varies[-1]:
             # Depthwise: no operand is a broadcast, and LLVM keeps each vector of x for the next tap.
