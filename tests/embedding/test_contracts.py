@@ -72,7 +72,12 @@ def test_the_runtime_is_clean_under_sanitizers(varied, tmp_path, sanitizers):
 
 
 @pytest.mark.parametrize(
-    ("target", "emulator", "cpu"), [("arm", "qemu-aarch64", "cortex-a53"), ("x86", "qemu-x86_64", "qemu64")]
+    ("target", "emulator", "cpu"),
+    [
+        ("arm", "qemu-aarch64", "cortex-a53"),
+        ("armv7", "qemu-arm", "cortex-a7"),
+        ("x86", "qemu-x86_64", "qemu64"),
+    ],
 )
 def test_threads_change_no_bit_on_the_oldest_cpus(varied, tmp_path, target, emulator, cpu):
     program, inputs = compile_program(varied[target], target, tmp_path / "contracts"), varied_inputs(batch=3)
@@ -90,3 +95,11 @@ def test_the_model_set_runs_on_x86_with_and_without_avx2(case, tmp_path):
         outputs, shared = run_contracts([*emulator, program], [case.input])
         case.check(outputs)
         assert shared == 0, "a small model stays on the calling thread"
+
+
+def test_a_cpu_bundle_gives_a_status_if_any_one_of_its_extensions_is_missing(tmp_path):
+    case, qemu = model_set.MIXED, require("qemu-x86_64")
+    program = compile_program(case.bundle("x86", cpu="haswell"), "x86", tmp_path / "contracts")
+    case.check(run_contracts([qemu, "-cpu", "Haswell", program], [case.input])[0])
+    for missing in ("avx2", "fma", "bmi2", "movbe", "popcnt", "xsave"):
+        run_contracts([qemu, "-cpu", f"Haswell,-{missing}", program], [case.input], Status.UNSUPPORTED_CPU)

@@ -1,6 +1,7 @@
 """What the C around the kernels says, and what it costs."""
 
 import ctypes
+import re
 import subprocess
 from dataclasses import replace
 
@@ -63,14 +64,14 @@ def test_a_bundle_describes_its_tensors_and_statuses(build):
 
 @pytest.mark.parametrize("target", ["x86", "arm"])
 def test_the_runtime_adds_under_8_kb_of_code(varied, target):
-    """With slices, shared kernels and the pool."""
+    """With the pool and every way of sharing work, but without the model's own task tables."""
     sizes = function_sizes(varied[target] / "libnet.so")
-    glue = sum(size for name, size in sizes.items() if "kernel" not in name)
+    glue = sum(size for name, size in sizes.items() if not re.search("kernel|run_loops|run_slice", name))
     pool = subprocess.check_output(
         [require("llvm-size-19"), "-A", varied[target] / "libtropc_pool.so"], text=True
     )
     (pool_code,) = (int(line.split()[1]) for line in pool.splitlines() if line.startswith(".text"))
-    assert 2000 < glue + pool_code < 8 * 1024
+    assert 2000 < glue + pool_code < 8000
 
 
 def test_a_linker_drops_the_entry_points_that_go_unused(bundles, tmp_path):

@@ -32,7 +32,7 @@ Device = Annotated[
         help="local, emulator, ssh://user@host:port or adb://serial. By default, local if it runs here."
     ),
 ]
-Threads = Annotated[int, typer.Option(help="CPU threads that share the samples of a batch.")]
+Threads = Annotated[int, typer.Option(help="CPU threads that share the work of each call.")]
 EnergyTable = Annotated[
     Path | None,
     typer.Option(metavar="FILE.toml", help="Your own prices for estimated energy.", readable=False),
