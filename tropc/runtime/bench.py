@@ -8,7 +8,6 @@ from os import PathLike
 
 import numpy as np
 
-from tropc.runtime import host
 from tropc.runtime.cuda import images
 from tropc.runtime.devices.gpu import gpu_text, remote_nvml_counter
 from tropc.runtime.devices.library import RemoteLibrary
@@ -56,9 +55,7 @@ class Bench:
         is_cuda = self.manifest.target == images.TARGET
         self.gpu = gpu_text(self._runner, "cuDeviceGetName") if is_cuda else None
         Network(self.manifest, self._model, device, 1).run(inputs)
-        sets, features = self.manifest.instruction_sets, self.machine.features
-        chosen = next((each for each in sets if host.suffice(features, each)), sets[-1])
-        self.instruction_set = self._model.gpu_image() if is_cuda else chosen
+        self.instruction_set = self._model.instruction_set(self.machine.features)
         self._runner.use_quick_clock()
 
     def _pin(self, cores: Sequence[int]) -> bool:

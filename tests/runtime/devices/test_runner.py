@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import time
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,13 +20,15 @@ from tests.model_set import MIXED_INT8, TROPICAL
 from tests.runtime import cuda_bundles
 from tests.runtime.devices.boards import eventually
 from tropc import TropcError
+from tropc.backends.targets import TARGETS
 from tropc.runtime import load
 from tropc.runtime.bench import Bench
 from tropc.runtime.cuda.emulator import write_stand_in
 from tropc.runtime.devices import connection, machine, program
 from tropc.runtime.devices.address import parse_address
-from tropc.runtime.devices.opening import local_runner
+from tropc.runtime.devices.opening import local_runner, open_runner
 from tropc.runtime.devices.runner import Runner
+from tropc.runtime.manifest import read_manifest
 from tropc.runtime.meters import trials
 
 FORMAT_1 = Path(__file__).parents[1] / "stored/bundle-format-1"
@@ -64,6 +67,26 @@ def test_each_architecture_runs_with_threads_and_is_timed(adb, board, target, cp
     assert (bench.machine.architecture, bench.threads) == (cpu[0], 2)
     assert bench.time_model(0.01).min() > 0
     assert bench.machine.system == f"Linux {platform.release()}"
+
+
+@pytest.mark.parametrize("cpu", [A53, A7, ("x86_64", "qemu-x86_64", "max")])
+def test_a_phone_gets_the_library_of_its_own_abi(adb, board, cpu):
+    board.emulate(*cpu)
+    bundle = TROPICAL.bundle("android")
+    network = load(bundle, threads=2, device=PHONE)
+    TROPICAL.check(network(TROPICAL.input))
+    (abi,) = (each for each in TARGETS["android"].slices if cpu[0].startswith(each.architecture))
+    sets = [each.name for each in abi.instruction_sets]
+    assert Bench(bundle, [TROPICAL.input], 3, PHONE).instruction_set in sets
+    (architecture,) = (each for each in program.ARCHITECTURES.values() if each.kernels[0] == cpu[0])
+    assert list(architecture.companion_sets) == sets
+
+
+def test_a_bundle_for_another_system_is_refused_before_connecting(adb):
+    manifest = replace(read_manifest(FORMAT_1), system="ios", target="ios")
+    with pytest.raises(TropcError, match="only bundles for Linux and Android"):
+        open_runner(PHONE, FORMAT_1, manifest)
+    assert not adb.sessions
 
 
 @pytest.mark.parametrize("name", program.ARCHITECTURES)

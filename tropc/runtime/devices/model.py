@@ -6,7 +6,9 @@ from itertools import accumulate
 import numpy as np
 
 from tropc.errors import TropcError
+from tropc.runtime import host
 from tropc.runtime.devices.library import RemoteLibrary
+from tropc.runtime.devices.program import ARCHITECTURES
 from tropc.runtime.devices.runner import Call, Memory, Runner
 from tropc.runtime.manifest import Manifest
 from tropc.runtime.status import GPU_STATUSES, Status
@@ -70,10 +72,15 @@ class RemoteModel:
     def _tables(self) -> tuple[int, int]:
         return self._table.address, self._table.address + len(self._manifest.inputs) * self.runner.word.size
 
-    def gpu_image(self) -> str:
-        """Which of a CUDA bundle's images the driver took."""
-        name = self.runner.call(self._function("image"), self._context.address)
-        return self.runner.text_at(name)
+    def instruction_set(self, features: Sequence[str]) -> str:
+        """The one that runs on a CPU with these features, or the image that a GPU's driver took."""
+        if image := self._function("image"):
+            return self.runner.text_at(self.runner.call(image, self._context.address))
+        sets: Sequence[str] = self._manifest.instruction_sets
+        architecture = ARCHITECTURES[self.runner.machine]
+        if not architecture.kernels[0].startswith(self._manifest.architecture):
+            sets = architecture.companion_sets
+        return next((each for each in sets if host.suffice(features, each)), sets[-1])
 
     def whole_call(self) -> Call:
         """What the last `run` called."""

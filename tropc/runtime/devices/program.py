@@ -13,22 +13,26 @@ from tropc.runtime.toolchain import C_SOURCES, compile_c, stub_library, zig
 class Architecture:
     """`kernels` are the answers of `uname -m` under which its programs may start, the usual ones first.
 
+    `companion_sets` are its instruction sets in an Android bundle, whose manifest lists only the first ABI's.
     `loader` is glibc's, on the architectures that have NVIDIA GPUs.
     """
 
     target: str
     triple: str
     kernels: tuple[str, ...]
+    companion_sets: tuple[str, ...]
     loader: str = ""
 
 
 # By ELF's name. A 64-bit ARM kernel calls itself armv8l to a 32-bit shell.
 ARCHITECTURES = {
-    "EM_X86_64": Architecture("x86", "x86_64-linux-gnu", ("x86_64",), "/lib64/ld-linux-x86-64.so.2"),
-    "EM_AARCH64": Architecture(
-        "arm", "aarch64-linux-gnu", ("aarch64", "armv8l"), "/lib/ld-linux-aarch64.so.1"
+    "EM_X86_64": Architecture(
+        "x86", "x86_64-linux-gnu", ("x86_64",), ("avx2", "sse2"), "/lib64/ld-linux-x86-64.so.2"
     ),
-    "EM_ARM": Architecture("armv7", "arm-linux-gnueabihf", ("armv7l", "armv8l", "aarch64")),
+    "EM_AARCH64": Architecture(
+        "arm", "aarch64-linux-gnu", ("aarch64", "armv8l"), ("neon",), "/lib/ld-linux-aarch64.so.1"
+    ),
+    "EM_ARM": Architecture("armv7", "arm-linux-gnueabihf", ("armv7l", "armv8l", "aarch64"), ("neon32",)),
 }
 FOLDERS = ('"$TMPDIR"', "/data/local/tmp", "/tmp", "/var/tmp", "/dev/shm", '"$XDG_RUNTIME_DIR"', '"$HOME"')
 
