@@ -126,12 +126,12 @@ def test_a_model_without_arithmetic_has_a_report(build, tmp_path, body):
     assert (copy["name"], copy["instructions"]["store"] > 0) == ("(outputs)", True)
 
 
-@pytest.mark.parametrize("target", ["ios", "windows", "wasm"])
+@pytest.mark.parametrize("target", ["ios", "windows"])
 def test_a_bundle_for_another_system_gets_counts_and_estimates_but_no_devices_time(target):
     (profile,) = tropc.profile(model_set.TROPICAL.bundle(target), seconds=0.001)["bundles"]
     assert profile["estimated_energy"]["45 nm"]["compiled"]["joules"] > 0
     assert (profile["time"], bool(profile["instructions"])) == (None, target == "ios")
-    assert bool(profile["time_from_host"]) == (target == "wasm")
+    assert not profile["time_from_host"]
 
 
 @pytest.mark.parametrize("option", ["html", "csv"])

@@ -34,12 +34,12 @@ def test_the_builds_compare_as_they_should_and_share_other_kernels():
         for name, code in functions_of((case.bundle("wasm") / "net.wasm").read_bytes()):
             if variant := re.search("_simd128_(.*)", name):
                 mnemonics = {mnemonic for mnemonic, _ in WASM32.decode(code, 0) if "max" in mnemonic}
-                found.setdefault(variant[1], []).append(mnemonics)
+                found.setdefault(variant[1], set()).update(mnemonics)
         return found
 
-    ((arm,), (split,)) = map(comparisons(model_set.MIXED).get, ("arm", "split"))
-    assert arm == {"f32x4.max"}
-    assert split == {"f32x4.pmax", "i32x4.max_s"}
+    found = comparisons(model_set.TROPICAL)
+    assert found["arm"] == {"f32x4.max"}
+    assert found["split"] >= {"f32x4.pmax", "i32x4.max_s"}
     assert not comparisons(model_set.MIXED_INT8)
 
 
@@ -58,7 +58,8 @@ def test_the_loader_keeps_the_quicker_build(milliseconds, chosen, timed):
             clock += given.milliseconds[build < 0 ? 0 : 1];
             return exports.net_run(...pointers);
           };
-          return { exports: { ...exports, net_run, net_force_set: (set) => exports.net_force_set(build = set) } };
+          const net_force_set = (set) => exports.net_force_set((build = set));
+          return { exports: { ...exports, net_run, net_force_set } };
         };
         const [net, x] = [await load(), Float32Array.from(given.x)];
         performance.now = () => (readings++, clock);

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from tropc.backends.targets import InstructionSet
-from tropc.ir.program import Kernel, Nest, Program, kernels_of
+from tropc.ir.program import Kernel, Nest, Part, Program, kernels_of
+from tropc.ir.stencil import Stencil
 from tropc.ir.view import Buffer, Storage, View
 
 
@@ -19,15 +20,16 @@ def _on_parameters(kernel: Kernel) -> Kernel:
     return Kernel(parts, kernel.reports_to and "any", tasks=kernel.tasks)
 
 
+def _is_fast_tropical(part: Part) -> bool:
+    if isinstance(part, Nest):
+        return part.arithmetic.combine == "add" and not (part.is_on_words or part.careful or part.scale)
+    return isinstance(part, Stencil) and not part.careful
+
+
 def _builder(kernel: Kernel, instruction_set: InstructionSet) -> InstructionSet:
     """The set that holds the kernel's code."""
-    is_fast_tropical = any(
-        isinstance(part, Nest)
-        and part.arithmetic.combine == "add"
-        and not (part.is_on_words or part.careful or part.scale)
-        for part in kernel.parts
-    )
-    return instruction_set if is_fast_tropical else instruction_set.base or instruction_set
+    is_own = any(map(_is_fast_tropical, kernel.parts))
+    return instruction_set if is_own else instruction_set.base or instruction_set
 
 
 class Symbols:

@@ -13,10 +13,11 @@ from tvm import tirx
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
+from tropc.backends.extrema import reduction_step
 from tropc.backends.tap_table import TapTable
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32, INT8, INT16, INT32, REDUCER_FUNCTION, Reducer, identity_of
+from tropc.ir.operations import FLOAT32, INT8, INT16, INT32, Reducer, identity_of
 from tropc.ir.program import Nest
 from tropc.ir.view import View
 
@@ -64,8 +65,8 @@ class _Registers:
     """One vector for each cell of the tile, which starts as the reducer's identity."""
 
     def __init__(self, block: Block, tile: Nest, reducer: Reducer, dtype: np.dtype, unit: VectorUnit) -> None:
-        is_ieee = dtype == FLOAT32 and reducer != "sum" and unit.propagates_nan
-        self._step = tir.intrinsic(f"llvm.{REDUCER_FUNCTION[reducer]}") if is_ieee else STEPS[reducer]
+        on_floats = reduction_step(reducer, tile.arithmetic, unit, may_meet_nan=False)
+        self._step = on_floats if dtype == FLOAT32 else STEPS[reducer]
         rows, self._vectors, words = tile.shape[:3]
         self._lanes, self._reducer = words * 4 // dtype.itemsize, reducer
         self._memory = block.local(rows * self._vectors * self._lanes, dtype.name)
@@ -183,7 +184,8 @@ def word_tile(
         )
 
     def busiest_registers(block: Block, reducer: Reducer, dtype: np.dtype) -> _Registers:
-        splits = unit.spare_integer_pipes and dtype == FLOAT32 and reducer != "sum"
+        compares_floats = dtype == FLOAT32 and reducer != "sum" and not arithmetic.orders_as_integers
+        splits = compares_floats and unit.spare_integer_pipes
         return (_SplitRegisters if splits else _Registers)(block, tile, reducer, dtype, unit)
 
     def one_channel(channel: list[Expr]) -> Stmt:

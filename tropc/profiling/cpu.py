@@ -68,9 +68,7 @@ def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
         time=asdict(summary(np.concatenate(whole).tolist())),
     )
     if by_layer[0] is not None:
-        for layer, runs in zip(draft.layers, np.concatenate(by_layer).T, strict=True):
-            timing = summary(runs.tolist())
-            layer.update(seconds=timing.median_seconds, time=asdict(timing))
+        draft.add_layer_times(np.concatenate(by_layer))
     elif draft.is_cuda:
         draft.note("No time per layer: a GPU's kernels are timed only on the machine that has it.")
     else:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
 
+import numpy as np
+
 from tropc.ir.counts import KINDS
 from tropc.profiling.estimates import summed, with_estimates
 from tropc.profiling.fields import Report
@@ -11,6 +13,7 @@ from tropc.profiling.prices import Prices
 from tropc.runtime.cuda import images
 from tropc.runtime.energy import Energy, NoMeterError
 from tropc.runtime.manifest import Manifest
+from tropc.runtime.timing import summary
 
 _OF_LAYERS = ("work", "pairs", "instructions", "lanes", "seconds", "time", "limit_share", "estimated_energy")
 _OF_BUNDLES = (
@@ -58,6 +61,12 @@ class Draft:
     def lacks(self, figure: str) -> None:
         """Because of the bundle's age."""
         self._lacking.append(figure)
+
+    def add_layer_times(self, seconds: np.ndarray) -> None:
+        """A row for each run, and a column for each of `layers`."""
+        for layer, runs in zip(self.layers, seconds.T, strict=True):
+            timing = summary(runs.tolist())
+            layer.update(seconds=timing.median_seconds, time=asdict(timing))
 
     def add_energy(self, measure: Callable[[], Energy]) -> None:
         try:

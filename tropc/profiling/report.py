@@ -107,9 +107,9 @@ class _Subject:
         elif isinstance(network, CudaNetwork):
             measure_on_gpu(draft, network, self._inputs, self._options.seconds)
         else:
-            draft.note(
-                "Only the call from Python is timed. It runs in wasmtime, and a browser's engine differs."
-            )
+            from tropc.profiling.web import measure_in_wasmtime
+
+            measure_in_wasmtime(draft, self._library, _inputs(draft.manifest, 1), self._options.seconds)
         if network:
             timing = time_calls(lambda: network.run(self._inputs), self._options.seconds)
             draft.profile["time_from_host"] = asdict(timing)

@@ -30,7 +30,7 @@ class Instance:
         memory, heap = self.exports["memory"], self.exports["__heap_base"]
         assert isinstance(memory, wasmtime.Memory) and isinstance(heap, wasmtime.Global)
         tensors = [tensor.bytes_at(1) for tensor in manifest.inputs + manifest.outputs]
-        end, spans = heap.value(store) % 2**32, []
+        end, spans = heap.value(store), []
         for size in (manifest.arena_bytes, *tensors, *spare):
             start = end + -end % _ALIGNMENT
             spans.append((start, end := start + size))

@@ -18,7 +18,7 @@ from tropc.version import __version__
 
 # The custom section in which a module describes itself to the loader.
 _SECTION, _SECTION_VERSION = "tropc", 1
-_MEMORY_BYTES, _STACK_BYTES = 1 << 32, 1 << 16
+_MEMORY_BYTES, _STACK_BYTES = 1 << 31, 1 << 16  # offsets are signed, in LLVM and on the way to JavaScript
 _MOST_TENSORS = 998  # engines take 1,000 parameters, and the arena and the batch are two
 _ARRAY_TYPES = {
     dtype: f"{'Big' * (np.dtype(dtype).itemsize == 8)}{dtype.capitalize()}Array"
@@ -50,8 +50,8 @@ def _require_fit(job: Linking) -> None:
     needed += sum(tensor.bytes_at(1) + ALIGNMENT for tensor in tensors)
     if needed >= _MEMORY_BYTES:
         raise TropcError(
-            f"--target wasm: the weights, the arena and one sample take {needed:,} bytes, and WebAssembly "
-            "addresses 4 GiB. Compile for a smaller --shape."
+            f"--target wasm: the weights, the arena and one sample take {needed:,} bytes, and a module "
+            "may have 2 GiB. Compile for a smaller --shape."
         )
 
 
@@ -94,7 +94,7 @@ def link(job: Linking) -> None:
     _require_fit(job)
     (code,), (module,) = job.slices, libraries(job.name, job.target)
     objects = [f"{job.name}-entry.o", *code.objects]
-    compile_c(job.folder, code.source, objects[0], "wasm32-freestanding")
+    compile_c(job.folder, code.source, objects[0], "wasm32-freestanding", options=["-mcpu=mvp"])
     zig("ar", "rcsD", f"lib{job.name}.a", *objects, folder=job.folder)
     zig(
         *(

@@ -1,0 +1,80 @@
+"""Time a wasm bundle in wasmtime. A second module calls it and reads the clock, so no time is Python's."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+import wasmtime
+
+from tropc.profiling.draft import Draft
+from tropc.runtime.manifest import Manifest
+from tropc.runtime.timing import repeated, summary
+from tropc.runtime.wasm import WasmDevice
+
+_CONTEXT_WORDS = 8
+_MOST_RUNS_AT_ONCE, _SECONDS_AT_ONCE = 100, 0.005
+# `time` makes `calls` calls in each of its runs, each of the next `layers` layers. It stores the clock before
+# each call, and after the last.
+_STOPWATCH = """(module
+  (import "wasi_snapshot_preview1" "clock_time_get" (func $clock (param i32 i64 i32) (result i32)))
+  (import "model" "invoke_layers" (func $invoke (param i32 i32 i32 i32 i32) (result i32)))
+  (import "model" "memory" (memory 0))
+  (export "memory" (memory 0))
+  (func $read_clock (param $to i32) (result i32)
+    (drop (call $clock (i32.const 1) (i64.const 0) (local.get $to)))
+    (i32.add (local.get $to) (i32.const 8)))
+  (func (export "time") (param $context i32) (param $inputs i32) (param $outputs i32) (param $stamps i32)
+                        (param $runs i32) (param $calls i32) (param $layers i32) (local $call i32)
+    (loop $each_run
+      (local.set $call (i32.const 0))
+      (loop $each_call
+        (local.set $stamps (call $read_clock (local.get $stamps)))
+        (drop (call $invoke (local.get $context) (i32.mul (local.get $call) (local.get $layers))
+                            (local.get $layers) (local.get $inputs) (local.get $outputs)))
+        (local.set $call (i32.add (local.get $call) (i32.const 1)))
+        (br_if $each_call (i32.lt_u (local.get $call) (local.get $calls))))
+      (br_if $each_run (local.tee $runs (i32.sub (local.get $runs) (i32.const 1)))))
+    (drop (call $read_clock (local.get $stamps)))))"""
+
+
+class _Stopwatch:
+    """For one sample, which `inputs` hold."""
+
+    def __init__(self, manifest: Manifest, library: bytes, inputs: Sequence[np.ndarray]) -> None:
+        self.layers, tensors = len(manifest.layers) + 1, len(manifest.inputs + manifest.outputs)
+        sizes = [4 * _CONTEXT_WORDS, 4 * tensors, 8 * (_MOST_RUNS_AT_ONCE * self.layers + 1)]
+        self._model = model = WasmDevice(manifest, library).new_instance(sizes)
+        model.run(1, [*inputs, *(np.empty(tensor.shape, tensor.dtype) for tensor in manifest.outputs)])
+        (context, _), (pointers, table), (stamps, self._stamps) = model.spare
+        table.view(np.uint32)[:] = [tensor.address for tensor in model.tensors]
+        model.call("init", context, model.arena.address, manifest.arena_bytes, 1, 1)
+        self._places = context, pointers, pointers + 4 * len(inputs), stamps
+
+        store, linker = model.store, wasmtime.Linker(model.store.engine)
+        store.set_wasi(wasmtime.WasiConfig())
+        linker.define_wasi()
+        linker.define(store, "model", "invoke_layers", model.exports[f"{manifest.name}_invoke_layers"])
+        linker.define(store, "model", "memory", model.exports["memory"])
+        time = linker.instantiate(store, wasmtime.Module(store.engine, _STOPWATCH)).exports(store)["time"]
+        assert isinstance(time, wasmtime.Func)
+        self._time = time
+
+    def _seconds(self, runs: int, calls: int, layers: int) -> np.ndarray:
+        self._time(self._model.store, *self._places, runs, calls, layers)
+        return np.diff(self._stamps.view(np.int64)[: runs * calls + 1]).reshape(runs, calls) / 1e9
+
+    def time(self, calls: int, layers: int, seconds: float) -> np.ndarray:
+        """A row for each run, with the seconds of each call."""
+        runs = min(_MOST_RUNS_AT_ONCE, 1 + int(_SECONDS_AT_ONCE / self._seconds(1, calls, layers).sum()))
+        times = np.concatenate(repeated(lambda: self._seconds(runs, calls, layers), seconds))
+        return np.maximum(times - np.median(self._seconds(_MOST_RUNS_AT_ONCE, 1, 0)), 0)
+
+
+def measure_in_wasmtime(draft: Draft, library: bytes, inputs: Sequence[np.ndarray], seconds: float) -> None:
+    """`inputs` hold one sample. A batch runs sample by sample, and so takes that many times as long."""
+    stopwatch = _Stopwatch(draft.manifest, library, inputs)
+    whole = stopwatch.time(1, stopwatch.layers, seconds)[:, 0] * draft.profile["batch"]
+    draft.profile["time"] = asdict(summary(whole.tolist()))
+    draft.add_layer_times(stopwatch.time(stopwatch.layers, 1, seconds))
+    draft.note("Timed in wasmtime, on one thread. A browser's engine differs.")
+    draft.note("No add+max limit and no measured energy: those are for machine code.")
