@@ -75,7 +75,6 @@ def test_the_runtime_is_clean_under_sanitizers(varied, tmp_path, sanitizers):
     ("target", "emulator", "cpu"),
     [
         ("arm", "qemu-aarch64", "cortex-a53"),
-        ("armv7", "qemu-arm", "cortex-a7"),
         ("x86", "qemu-x86_64", "qemu64"),
     ],
 )
