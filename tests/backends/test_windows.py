@@ -17,6 +17,7 @@ from tests.models import parse
 from tropc.runtime import load
 from tropc.runtime.toolchain import C_SOURCES
 
+MINGW = "x86_64-w64-mingw32-gcc"
 PIPE_THROUGH = """
 #include <fcntl.h>
 #include <io.h>
@@ -59,7 +60,7 @@ def wine():
 
         def run(folder, source, others, given=b""):
             (folder / "main.c").write_text(source)
-            compiler = require("x86_64-w64-mingw32-gcc")
+            compiler = require(MINGW)
             subprocess.run([compiler, "-Wall", "-Werror", "main.c", *others], cwd=folder, check=True)
             # Wine's server would inherit a pipe, and hold it open for seconds.
             with (folder / "out").open("wb") as out:
@@ -75,10 +76,14 @@ def wine():
 
 def test_the_model_set_gives_the_reference_results_under_wine(wine, tmp_path):
     """One test, since Wine takes seconds to start. The cases take the two libraries in turn."""
+    pool = tmp_path / "tropc_pool.o"
+    subprocess.run(
+        [require(MINGW), "-Wall", "-Werror", "-c", C_SOURCES / "tropc_pool.c", "-o", pool], check=True
+    )
     for number, case in enumerate(model_set.CASES):
         with fine_grained():
             tropc.compile(case.file, "windows", output=tmp_path / str(case), name="net", **case.options)
-        others = ["tropc_pool.c", ["net.lib", "libnet.a"][number % 2]]
+        others = [pool, ["net.lib", "libnet.a"][number % 2]]
         case.check(wine(tmp_path / str(case), PIPE_THROUGH, others, case.input.tobytes()))
     assert wine(tmp_path, DEEP_FRAME, [C_SOURCES / "stack-probe.c"]) == b""
 

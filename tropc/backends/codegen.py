@@ -1,5 +1,6 @@
 """Compile kernels to an object file with a plain C ABI, and nothing of TVM's runtime in it."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from tropc.backends.tile_schedule import contraction_loops
 from tropc.ir.machine import VectorUnit
 from tropc.ir.program import Assignment, Kernel, Nest, Part, Reduction
 from tropc.ir.stencil import Stencil
+from tropc.runtime.library import memory_file
 
 # No simplifier runs here: TVM's rewrites assume that floats are finite.
 _TO_VECTORS = tvm.transform.Sequential(
@@ -91,4 +93,7 @@ def write_functions(
     elif llvm_text.needs_tidying(triple, instruction_set):
         llvm_text.write_tidy_object(built.inspect_source("ll"), triple, instruction_set, path)
     else:
-        built.write_to_file(str(path), "o")
+        # LLVM ends the process if a write fails, as on a full disk.
+        with os.fdopen(memory_file(path.name), "rb") as file:
+            built.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+            path.write_bytes(file.read())

@@ -25,15 +25,20 @@ def _unload(handle: int, descriptor: int) -> None:
     os.close(descriptor)
 
 
+def memory_file(name: str) -> int:
+    """Some builds of Python, conda-forge's among them, have no os.memfd_create."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise TropcError(f"cannot hold {name} in memory: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 class Library:
     """A shared library's bytes, loaded for as long as this object lives."""
 
     def __init__(self, name: str, content: bytes) -> None:
         # The loader caches by path, and would return the old model after a compile into the same folder.
-        # Some builds of Python, conda-forge's among them, have no os.memfd_create.
-        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
-        if descriptor < 0:
-            raise TropcError(f"cannot load {name}: {os.strerror(ctypes.get_errno())}")
+        descriptor = memory_file(name)
         with os.fdopen(descriptor, "wb", closefd=False) as file:
             file.write(content)
         try:

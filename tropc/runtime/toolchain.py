@@ -1,6 +1,8 @@
 """The C compiler and linker of the ziglang package, which build bundles and the CUDA emulator."""
 
+import errno
 import os
+import signal
 import subprocess
 from collections.abc import Sequence
 from importlib.resources import files
@@ -39,6 +41,8 @@ def zig(*arguments: str, folder: Path) -> None:
     result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
     )
+    if result.returncode == -signal.SIGBUS:  # how a full disk stops a linker, which maps its output
+        raise TropcError(f"zig {arguments[0]} failed in {folder}: {os.strerror(errno.ENOSPC)}")
     if result.returncode:
         raise TropcError(f"zig {arguments[0]} failed:\n{result.stderr.strip()}")
 
