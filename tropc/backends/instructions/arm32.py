@@ -11,7 +11,7 @@ _CONDITION = "(eq|ne|hs|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le)?"
 HARMLESS = """
     (add|adc|sub|sbc|rsb|rsc|and|orr|orn|eor|bic|mov|mvn|ls[lr]|asr|ror|rrx)s? addw subw mov[wt] adr cmp cmn
     tst teq bf[ci] [us]bfx [us]xta?(b|h|b16) [us]sat pkh(bt|tb) clz rbit rev(16|sh)? b bl bx cbn?z
-    it[te]{0,3} nop udf (ld|st)r(s?[bh]|d|ex)? (ld|st)m(i[ab]|d[ab])? push pop pld clrex dmb
+    it[te]{0,3} nop udf (ld|st)r(s?[bh]|d|ex)? (ld|st)m(i[ab]|d[ab])? push pop pld clrex dmb mrs msr
     ([usq]|uq|[us]h)(add|sub)(8|16) q(add|sub) sel
     v(ld|st)(r|[1-4]|mia|mdb) vpush vpop vmrs vmsr vmov[ln]? vmvn vdup vswp vext vzip vuzp vtrn vrev(16|32|64)
     vtb[lx] vand vbic vorr vorn veor vbsl vbit vbif v(add|sub)([lw]|hn)? vr(add|sub)hn vq(add|sub) vr?hadd
