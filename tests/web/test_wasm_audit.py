@@ -68,10 +68,15 @@ def test_llvm_finds_vector_code_and_no_multiply(case, vector_code, file):
     assert vector_code in found
 
 
-@pytest.mark.parametrize("case", [model_set.MIXED, model_set.MIXED_INT8], ids=str)
-def test_the_audit_counts_what_llvm_counts(case):
+@pytest.mark.parametrize(
+    ("case", "product"),
+    [(model_set.MIXED, "f32x4.mul"), (model_set.MIXED_INT8, "i32x4.dot_i16x8_s")],
+    ids=str,
+)
+def test_the_audit_counts_what_llvm_counts(case, product):
     found, report = listed_by_llvm(case.bundle("wasm") / "net.wasm"), audit_bundle(case.bundle("wasm"))
     assert report["passed"]
+    assert product in found
     assert report["multiplies"] == len(list(filter(MULTIPLIES.search, found))) > 0
     assert sum(kernel["instructions"] for kernel in report["kernels"]) == len(found)
     multiplying = {layer for k in report["kernels"] if k["multiplies"] for layer in k["layers"]}

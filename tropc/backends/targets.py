@@ -93,6 +93,7 @@ SIMD128 = InstructionSet(
         compares_integers=True,
         hoists_loads=True,
         shifts_by_lane=False,
+        dot_intrinsic="llvm.wasm.dot",
     ),
     "mvp",
     ("+simd128", "+sign-ext", "+nontrapping-fptoint"),

@@ -44,9 +44,11 @@ def pairs_reduced(block: Block, vector: Expr, reducer: Reducer, dtype: np.dtype)
     return vector
 
 
-def _dot(block: Block, x: Expr, w: Expr) -> Expr:
-    """Of pairs of int16, in the form that LLVM recognises as x86's one instruction."""
+def _dot(block: Block, x: Expr, w: Expr, unit: VectorUnit) -> Expr:
+    """Of pairs of int16, by name or else in the form that LLVM recognises as x86's one instruction."""
     lanes = tir.lanes_of(x)
+    if unit.dot_intrinsic:
+        return tirx.call_llvm_pure_intrin(tir.vector_type("int32", lanes // 2), unit.dot_intrinsic, x, w)
     products = block.bind(tirx.Mul(*(tirx.Cast(tir.vector_type("int32", lanes), each) for each in (x, w))))
     return tirx.Add(*(tir.shuffle([products], range(first, lanes, 2)) for first in (0, 1)))
 
@@ -156,7 +158,11 @@ def word_tile(
         if packed:
             x, w = as_numbers(x, packed), as_numbers(w, packed)
         return (
-            tirx.Add(x, w) if arithmetic.combine == "add" else _dot(block, x, w) if packed else tirx.Mul(x, w)
+            tirx.Add(x, w)
+            if arithmetic.combine == "add"
+            else _dot(block, x, w, unit)
+            if packed
+            else tirx.Mul(x, w)
         )
 
     def over_taps(registers: _Registers, channel: list[Expr], dtype: np.dtype) -> Stmt:

@@ -36,6 +36,8 @@ class VectorUnit:
     hoists_loads: bool = False
     # Whether one instruction shifts each lane by a count of its own, or a few do.
     shifts_by_lane: bool = True
+    # LLVM's name for the dot products of pairs of int16, where it would not find the instruction by itself.
+    dot_intrinsic: str | None = None
     lane_bytes: int = 4
     # Only for a microcontroller. Without Helium, its vectors are single words.
     core: Core | None = None
