@@ -6,7 +6,7 @@ from tests import random_layers
 from tests.formulas import REDUCTIONS, tropical_conv, tropical_matmul
 
 
-def _half_conv(x, w, b, s, *, channel, **attributes):
+def _half_conv(x, w, b, s=None, *, channel, **attributes):
     """NumPy's own float16 arithmetic for each channel's windows, and float32 from there on."""
     x, w, count = x.astype(np.float16), w.astype(np.float16), w.shape[1]
     channels = (tropical_conv(x[:, c::count], w[:, [c]], channel="max", **attributes) for c in range(count))

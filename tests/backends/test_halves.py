@@ -16,13 +16,14 @@ from tests.backends.test_c_api import UNSUPPORTED_CPU, link_caller
 from tests.backends.test_properties import check_cases
 from tests.conftest import require
 from tests.embedding import programs
-from tests.half_layers import random_half_layer
-from tests.random_layers import side_by_side
+from tests.half_layers import HalfCase, random_half_layer
+from tests.random_layers import random_stencil, side_by_side
 from tropc.backends.audit import audit_library
 from tropc.backends.cuda import nvrtc, sass
 from tropc.backends.cuda.audit import audit_images, images_in
 from tropc.backends.targets import TARGETS
 from tropc.inspection import audit_bundle
+from tropc.passes.layouts import direct
 from tropc.runtime import host, load
 
 ARM, CUDA = {"target": "arm", "cpu": "cortex-a76"}, {"target": "cuda", "cpu": "sm_90"}
@@ -40,6 +41,18 @@ def test_random_layers_match_numpy(build, options, any_plan, random):
     cases = [random_half_layer(random) for _ in range(5)]
     network = load(build(side_by_side(cases), precision="fp16", **options))
     assert {layer["precision"] for layer in network.manifest.layers} == {"fp16"}
+    check_cases(network, cases, random)
+
+
+@pytest.mark.parametrize("random", SEEDS[::3], indirect=True)
+def test_random_stencils_match_numpy(build, random, monkeypatch):
+    monkeypatch.setattr(direct, "_HANDICAP", 0)
+    cases = [HalfCase(**vars(random_stencil(random))) for _ in range(5)]
+    box = {"x": models.normal(1, 2, 20, 37), "w": np.full((2, 1, 9, 11), 0.3, "f"), "b": None}
+    attributes = {"window": "max", "channel": "max", "pads": [4, 5, 4, 5], "group": 2}
+    cases.append(HalfCase("TropicalConv", box, ["x"], attributes))
+    network = load(build(side_by_side(cases), precision="fp16", **ARM))
+    assert network.manifest.layers[-1]["schedule"] == direct.SCHEDULE
     check_cases(network, cases, random)
 
 

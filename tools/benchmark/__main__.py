@@ -19,6 +19,7 @@ import onnx
 from tools.benchmark import arm_model, integers, threads, training, whole_models
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.cspnn import cspnn_section
+from tools.benchmark.halves import halves_section
 from tools.benchmark.layer_times import layer_times_section
 from tools.benchmark.limit import add_max_probe
 from tools.benchmark.peers import PEERS, Peer, ordinary
@@ -202,6 +203,7 @@ SECTIONS = {
     "morphology": morphology_section,
     "relu": relu_section,
     "cspnn": cspnn_section,
+    "halves": halves_section,
     "integers": lambda options: integers.print_tables(options.seed, ROUNDS),
     "arm": arm_section,
     "web": web_section,

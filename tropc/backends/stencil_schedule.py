@@ -31,18 +31,21 @@ _LINE, _LEAST_AHEAD, _CACHED = 16, 1024, 8192
 
 
 class _Totals:
-    """A vector for each cell, which starts as the reducer's identity."""
+    """A vector for each cell, which starts as the reducer's identity. Sums of halves are float32."""
 
     def __init__(self, block: Block, cells: Sequence[Cell], reducer: Reducer, kernel: "_Kernel") -> None:
         self._width, self._step = kernel.width, kernel.step(reducer)
-        self._registers = {cell: block.local(self._width, "float32") for cell in cells}
-        empty = kernel.splat(REDUCER_IDENTITY[reducer])
+        self.dtype = FLOAT32 if reducer == "sum" else kernel.dtype
+        self._registers = {cell: block.local(self._width, self.dtype.name) for cell in cells}
+        empty = tir.splat(tir.constant(REDUCER_IDENTITY[reducer], self.dtype.name), self._width)
         block.add(*(tir.store(register, 0, empty) for register in self._registers.values()))
 
     def __getitem__(self, cell: Cell) -> Expr:
         return tir.load(self._registers[cell], 0, self._width)
 
     def include(self, block: Block, cell: Cell, vector: Expr) -> None:
+        if tir.element_type(vector) != self.dtype.name:
+            vector = tirx.Cast(self[cell].ty, vector)
         block.add(tir.store(self._registers[cell], 0, self._step(self[cell], vector)))
 
 
@@ -51,13 +54,13 @@ class _Kernel:
 
     def __init__(self, stencil: Stencil, pointers: dict[Buffer, Expr], unit: VectorUnit, scans: bool) -> None:
         self.stencil, self.unit, self.outside = stencil, unit, Block()
-        self.problem = Problem.of(stencil, unit)
+        self.problem, self.dtype = Problem.of(stencil, unit), stencil.x.buffer.dtype
         self.tile, self.width = best_tile(self.problem, stencil.rows), self.problem.width
         self.memory = {view: self.outside.declare(view, pointers) for view in stencil.views}
-        self.scan = Scan(self.outside, self.width, FLOAT32) if scans else None
+        self.scan = Scan(self.outside, self.width, self.dtype) if scans else None
 
     def splat(self, value: float) -> Expr:
-        return tir.splat(tir.constant(value, "float32"), self.width)
+        return tir.splat(tir.constant(value, self.dtype.name), self.width)
 
     def step(self, reducer: Reducer) -> Callable[[Expr, Expr], Expr]:
         return reduction_step(reducer, self.stencil.arithmetic, self.unit, may_meet_nan=self.stencil.careful)
@@ -320,7 +323,7 @@ class _Tile:
             values[0] = (
                 block.bind(tir.shuffle(values[:1], range(count))) if count < kernel.width else values[0]
             )
-            types = [FLOAT32, *(view.buffer.dtype for view in stencil.extras)]
+            types = [totals.dtype, *(view.buffer.dtype for view in stencil.extras)]
             value = compute(
                 block, stencil.epilogue, list(zip(values, types, strict=True)), count, kernel.unit
             )
@@ -368,7 +371,7 @@ def stencil_loops(
     stencil: Stencil, pointers: dict[Buffer, Expr], unit: VectorUnit, report: Expr | None
 ) -> Stmt:
     """If `report` is a pointer, the `Special` values that were read are stored there."""
-    kernel = _Kernel(stencil, pointers, unit, report is not None)
+    kernel = _Kernel(stencil, pointers, unit.on(stencil.x.buffer.dtype), report is not None)
     batch, groups, outputs, depth, *_ = stencil.target.shape
     count, fields = stencil.bands.shape
 

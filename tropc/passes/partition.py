@@ -51,7 +51,7 @@ def _part_cycles(part: Part, unit: VectorUnit) -> float:
     if isinstance(part, Nest):
         return nest_cycles(part, unit.on(part.x.buffer.dtype))
     if isinstance(part, Stencil):
-        return stencil_cycles(part, unit)
+        return stencil_cycles(part, unit.on(part.x.buffer.dtype))
     assert isinstance(part, Assignment | Reduction)
     vectors = part.views[0].size / unit.lanes
     arithmetic = vectors * len(set(calls(part.expression))) / 2

@@ -12,7 +12,7 @@ import numpy as np
 
 from tropc.ir.expression import IDENTITY, Literal
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32, INT32, REDUCER_IDENTITY, Convolution, Value
+from tropc.ir.operations import INT32, REDUCER_IDENTITY, Convolution, Value
 from tropc.ir.program import Assignment, Special
 from tropc.ir.stencil import Stencil, Sweep
 from tropc.ir.view import Storage, View
@@ -45,7 +45,7 @@ def live_weights(op: Convolution, weights: np.ndarray) -> np.ndarray:
 
 
 def _is_flat(op: Convolution, weights: np.ndarray) -> bool:
-    windows = live_weights(op, weights).view(INT32)
+    windows = live_weights(op, weights).view(f"i{weights.itemsize}")
     return op.arithmetic.combine == "add" and bool((windows == windows[..., :1, :1]).all())
 
 
@@ -101,7 +101,7 @@ def _stencil(
         lines = down.reach(stencil.rows - 1, w.shape[-2] - 1) + down.before
         reach += lines * min(abs(x.strides[-2]), _MOST_PITCH)
         stencil = replace(stencil, real_planes=View.of(np.pad(np.ones(x.shape[-3], INT32), op.pads[0])))
-    return replace(stencil, border=View.of(np.full(reach, stencil.padding, FLOAT32)))
+    return replace(stencil, border=View.of(np.full(reach, stencil.padding, x.buffer.dtype)))
 
 
 def _finish(attempt: Attempt, stencils: Sequence[Stencil]) -> Layout | None:
@@ -146,8 +146,8 @@ def _pass_over(
         (extent + sum(pads) - (size - 1) * dilation - 1) // stride + 1
         for extent, size, stride, dilation, pads in zip(x.shape[2:], sizes, *fields.values(), strict=True)
     )
-    zeros = Value.constant(op.w.name, np.zeros((op.groups, 1, *sizes), FLOAT32))
-    output = Value(op.output.name, (*x.shape[:2], *extents))
+    zeros = Value.constant(op.w.name, np.zeros((op.groups, 1, *sizes), x.dtype))
+    output = Value(op.output.name, (*x.shape[:2], *extents), x.dtype)
     return replace(op, x=x, w=zeros, output=output, epilogue=IDENTITY, extras=(), **fields)
 
 
@@ -184,7 +184,7 @@ def _separated(op: Convolution, attempt: Attempt) -> Layout | None:
     *earlier, last = _passes(op)
     stencils = []
     for each in earlier:
-        target = View.allocate(each.output.shape, Storage.ARENA)
+        target = View.allocate(each.output.shape, Storage.ARENA, dtype=op.x.dtype)
         stencils.append(_stencil(each, x, placement[each.w], target, (), unit))
         x = target
     w = placement[op.w]
@@ -203,7 +203,7 @@ def _suits(op: Convolution, weights: np.ndarray, unit: VectorUnit) -> bool:
     )
     return (
         op.arithmetic.combine == "add"
-        and op.x.dtype == op.output.dtype == FLOAT32
+        and op.x.dtype.kind == op.output.dtype.kind == "f"
         and op.scale is None
         and not unruly
         and unit.registers >= _FEWEST_REGISTERS
