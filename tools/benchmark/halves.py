@@ -19,13 +19,16 @@ def _operations(loop: list[str]) -> int:
 
 
 def _speedup(workload: Workload, core: str) -> str:
-    def per_cycle(precision: str) -> float:
+    """Edges have loops of their own, so the slowest loops are compared, and so are the fastest."""
+
+    def per_cycle(precision: str) -> list[float]:
         with tempfile.TemporaryDirectory() as folder:
             bundle = compile_workload(workload, Path(folder), "arm", core, precision=precision)
-            loop = max(inner_loops(bundle / "libnet.so"), key=_operations)
-        return _operations(loop) / Core(core).cycles(loop)
+            return [_operations(loop) / Core(core).cycles(loop) for loop in inner_loops(bundle / "libnet.so")]
 
-    return f"{per_cycle('fp16') / per_cycle('fp32'):.2f}"
+    halves, floats = per_cycle("fp16"), per_cycle("fp32")
+    ratios = sorted(end(halves) / end(floats) for end in (min, max))
+    return "-".join(dict.fromkeys(f"{ratio:.2f}" for ratio in ratios))
 
 
 def _kind(workload: Workload) -> str:

@@ -90,6 +90,7 @@ class Problem:
     length: int  # of a row of the result
     x_length: int
     has_two_stages: bool
+    widens: bool  # a sum of halves takes two registers
     is_product: bool
     flat: bool
     careful: bool
@@ -110,6 +111,7 @@ class Problem:
             length=stencil.target.shape[-1],
             x_length=stencil.x.shape[-1],
             has_two_stages=channels > 1 and arithmetic.window != arithmetic.channel,
+            widens=channels > 1 and arithmetic.total_type(stencil.x.buffer.dtype) != stencil.x.buffer.dtype,
             is_product=arithmetic.combine == "multiply",
             flat=stencil.flat,
             careful=stencil.careful,
@@ -175,7 +177,10 @@ class Problem:
         bunches, places = self.bunches(tile.bunch), tile.rows * tile.vectors
         size, cells = max(len(bunch.taps) for bunch in bunches), places * tile.outputs
         if self.flat:
-            return cells + places * (1 + (tile.rows > 1)) + _TEMPORARIES <= self.unit.registers
+            return (
+                cells * (1 + self.widens) + places * (1 + (tile.rows > 1)) + _TEMPORARIES
+                <= self.unit.registers
+            )
         stages = 1 + (self.has_two_stages and len(bunches) * bunches[0].repeats * self.planes > 1)
         kept_x = size * tile.vectors if tile.rows > 1 else size if tile.outputs > 1 else 0
         if self.across.stride > 1:
@@ -184,7 +189,7 @@ class Problem:
             kept_x = self._fetches(tile.rows, tile.bunch)[0] * tile.vectors if shared else kept_x
             kept_x += 2 * self.across.stride - 2
         kept_w = size * tile.outputs if places > 1 else 0
-        return cells * stages + kept_x + kept_w + _TEMPORARIES <= self.unit.registers
+        return cells * (stages + self.widens) + kept_x + kept_w + _TEMPORARIES <= self.unit.registers
 
     def terms(self, tile: Tile) -> int:
         """In the kernel's code."""
