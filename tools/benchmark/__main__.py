@@ -22,6 +22,7 @@ from tools.benchmark.cspnn import cspnn_section
 from tools.benchmark.halves import halves_section
 from tools.benchmark.layer_times import layer_times_section
 from tools.benchmark.limit import add_max_probe
+from tools.benchmark.microcontrollers import microcontrollers_section
 from tools.benchmark.peers import PEERS, Peer, ordinary
 from tools.benchmark.sweep.tables import morphology_section, print_shares, relu_section, sweep_section
 from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
@@ -207,6 +208,7 @@ SECTIONS = {
     "integers": lambda options: integers.print_tables(options.seed, ROUNDS),
     "arm": arm_section,
     "web": web_section,
+    "cortex-m": microcontrollers_section,
     "compile": compile_section,
     "models": models_section,
     "threads": lambda _: threads.print_tables(CORES, ROUNDS),
@@ -219,7 +221,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--seed", type=int, default=2027, help="draws the irregular layers")
-    parser.add_argument("--mnist", type=Path, help="MNIST as an .npz file, for the CSPNN classifier")
+    parser.add_argument("--mnist", type=Path, help="MNIST as an .npz file, for the classifiers")
     parser.add_argument("--models", nargs="+", type=Path, default=[], help="more ONNX files to time")
     options = parser.parse_args()
     for name in options.only:

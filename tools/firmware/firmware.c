@@ -37,7 +37,7 @@ static size_t bytes_of(const tropc_tensor_info *tensor, size_t batch) {
 
 /* Aligned for its elements, and no further. */
 static void *allocate(char **next, const tropc_tensor_info *tensor, size_t batch) {
-  size_t element = tensor->elements ? tensor->bytes / tensor->elements : 1;
+  size_t element = tensor->elements ? tensor->bytes / tensor->elements : 0;
   char *start = *next + (-(uintptr_t)*next & 15) + element;
   *next = start + bytes_of(tensor, batch);
   return start;

@@ -27,7 +27,9 @@ def of_numbers(name: str, unit: VectorUnit, a: Expr, b: Expr) -> Expr:
     """If neither is NaN."""
     if unit.core and unit.core.has_maxnum:
         return tir.intrinsic(f"llvm.{name[:3]}num")(a, b)
-    return _by_bits(name, a, b) if unit.core and not unit.core.fpu else tir.SECOND_ON_NAN[name](a, b)
+    if unit.core:  # in this order, a running total stays in its register
+        return tir.SECOND_ON_NAN[name](b, a) if unit.core.fpu else _by_bits(name, a, b)
+    return tir.SECOND_ON_NAN[name](a, b)
 
 
 def _is_nan(a: Expr, unit: VectorUnit) -> Expr:

@@ -13,7 +13,7 @@ _UNROLLED_INSTRUCTIONS = 120  # in a loop's body. More would buy a few percent w
 _LOOP_INSTRUCTIONS = 4
 _SOFT_FLOAT_CALL = 50
 # Registers for data, beside two pointers and a counter: with Thumb-1, with Thumb-2, and in the FPU.
-_LOW_REGISTERS, _CORE_REGISTERS, _FLOAT_REGISTERS = 6, 11, 24
+_LOW_REGISTERS, _CORE_REGISTERS, _FLOAT_REGISTERS = 6, 11, 26
 _KEPT_ACROSS_CALLS = 4
 
 
@@ -24,6 +24,7 @@ class CoreCosts:
     registers: int
     term: float
     broadcast: float  # beside the load
+    far_load: float  # to reach beyond the offset that a load can hold
     x_decoding: float
     w_decoding: float
     x_registers: int
@@ -42,7 +43,7 @@ class CoreCosts:
         elif powers:
             term = powers.terms * (2 if not has_floats else 4)
         elif has_floats:
-            registers = registers if is_vector else _FLOAT_REGISTERS
+            registers = registers if is_vector else _FLOAT_REGISTERS // (1 + nest.has_two_stages)
             term = 1 if is_product else 2 if core.has_maxnum else 5
         elif is_product:
             term = 2 if arithmetic.packed == INT8 or not core.thumb2 else 1
@@ -54,10 +55,12 @@ class CoreCosts:
             registers - (not is_product or bool(powers)),  # one holds the term
             term,
             broadcast=is_vector and bool(arithmetic.packed or powers),
+            far_load=0.1 if core.thumb2 else 2,
             x_decoding=2 if unpacks else not core.thumb2 and nest.x.buffer.dtype.itemsize < 4,
             w_decoding=powers.fields if powers else 2 * unpacks,
             x_registers=1 + unpacks,
-            w_registers=powers.fields if powers else 1 + unpacks,
+            # What does not fit of a decoded weight comes from the stack sooner than it is decoded again.
+            w_registers=min(powers.fields, 4) if powers and core.thumb2 else 1 + unpacks,
             finish=2
             + len(calls(nest.epilogue))
             + 4 * bool(arithmetic.packed)
@@ -79,8 +82,11 @@ class CoreCosts:
         most = max(1, min(extent, int(_UNROLLED_INSTRUCTIONS / (cells * (self.term + 1) + self.w_decoding))))
         return next((steps for steps in range(most, most // 2, -1) if extent % steps == 0), most)
 
-    def cycles(self, cells: int, steps: int, x_loads: int, w_loads: int, broadcasts: int) -> float:
-        """The loads of one step include its broadcasts."""
+    def cycles(
+        self, cells: int, steps: int, x_loads: int, w_loads: int, broadcasts: int, far_loads: int
+    ) -> float:
+        """The loads of one step include its broadcasts, and those of weights that lie in another panel."""
         step = cells * self.term + x_loads * (1 + self.x_decoding) + w_loads * (1 + self.w_decoding)
         step += broadcasts * self.broadcast + _LOOP_INSTRUCTIONS / 2
+        step += far_loads * self.far_load
         return (step * steps + cells * self.finish + 2 * _LOOP_INSTRUCTIONS) / INSTRUCTIONS_PER_CYCLE

@@ -154,7 +154,8 @@ class _Problem:
         cells, broadcasts = rows * vectors, x_broadcasts + w_broadcasts
         if self.core_costs:
             x, w = x_loads + x_broadcasts, w_loads + w_broadcasts
-            return self.core_costs.cycles(cells, self.steps, x, w, broadcasts)
+            far = w if axis is not None and self.w_varies[axis] else 0
+            return self.core_costs.cycles(cells, self.steps, x, w, broadcasts, far)
         if self.unit.loads_take_slots:
             return self._in_order_cycles(axis, rows, cells, x_loads + x_broadcasts, w_loads + w_broadcasts)
         # Windows slide by single elements, so wide loads of x straddle cache lines.

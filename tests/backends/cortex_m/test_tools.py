@@ -1,11 +1,13 @@
 """What the commands do with a microcontroller's bundle."""
 
+import numpy as np
 import pytest
 import unicorn
 
 import tropc
 from tests.backends.cortex_m.test_firmware import bundle_for
 from tests.model_set import MIXED, MIXED_INT8_MUL_FREE, TROPICAL, TROPICAL_INT8
+from tests.models import normal, parse
 from tropc.cli import output
 from tropc.runtime import load
 from tropc.runtime.emulator import EmulatorDevice
@@ -43,6 +45,14 @@ def test_verify_and_the_summary():
     summary = " ".join(map(str, output.compiled(read_manifest(bundle).as_json() | {"bundle": "net"})))
     for line in ("Flash {flash_bytes:,} bytes", "RAM {ram_bytes:,} bytes", "stack at most {stack_bytes:,}"):
         assert line.format(**read_manifest(bundle).footprint) in summary
+
+
+@pytest.mark.parametrize(("core", "mul_free", "size"), [("cortex-m0", False, 1), ("cortex-m4", True, 2)])
+def test_int8_weights_are_stored_once_and_narrow(build, core, mul_free, size):
+    w = np.sign(normal(256, 13)) * np.float32(0.75)  # two terms; tiles leave a last column of one
+    model = parse("m (float[1,256] x) => (y) { y = MatMul (x, w) }", w=w)
+    bundle = build(model, "cortex-m", cpu=core, precision="int8", mul_free=mul_free, input_range=(0, 1))
+    assert size * w.size <= read_manifest(bundle).weight_bytes < 1.1 * size * w.size
 
 
 def test_helium_is_refused_by_the_emulator():

@@ -94,7 +94,9 @@ class _Tile:
     def include(self, block: Block, register: Expr, value: Expr, reducer: Reducer, dtype: np.dtype) -> None:
         """`value` is of the terms' type. Only a sum is ever wider."""
         value = self.lanes.widened(block, value, "sum", self.term_type, dtype)
-        total = self.lanes.step(block, reducer, dtype, value, register)
+        # LLVM moves nothing in the usual case if they come in this order.
+        operands = (register, value) if self.is_thumb1 else (value, register)
+        total = self.lanes.step(block, reducer, dtype, *operands)
         is_plain = self.unit.lanes == 1 and dtype == INT32
         block.add(_assignment(register, pinned(total) if is_plain else total))
 

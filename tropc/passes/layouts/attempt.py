@@ -15,6 +15,8 @@ from tropc.passes.tiling import cut_columns, nest_cycles, tile_width
 # Up to this many passes over a run-time operand, packing it costs more than it saves.
 _FEW_PASSES = 32
 _MAX_SPLAT_WEIGHTS = 1024
+# A microcontroller has no quick shuffles, and a copy takes RAM of which it has little.
+_CORE_COPY_WEIGHT = 6
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Attempt:
         nest = nest.rewrite(lambda view: view.permute(order)).simplified()
         width = self.panel_width or tile_width(nest, self.unit) if panels else None
         if width:
-            nests = [self._panelled(column) for column in cut_columns(nest, width)]
+            nests = [self._panelled(column, nest) for column in cut_columns(nest, width)]
         else:
             nests = [self._with_splat_weights(self._vector_ready(nest, ()))]
         return self.layout(schedule, sum(nest_cycles(n, self.unit) for n in nests), nests, width)
@@ -100,6 +102,7 @@ class Attempt:
         streams: Sequence[Reduction] = (),
     ) -> Layout:
         """`cycles` is without the copies."""
+        copies = self.before.cycles() + self.after.cycles()
         return Layout(
             self.op,
             self.placement,
@@ -108,7 +111,7 @@ class Attempt:
             nests,
             self.after.kernels,
             self.result,
-            self.before.cycles() + self.after.cycles() + cycles,
+            copies * (_CORE_COPY_WEIGHT if self.unit.core else 1) + cycles,
             panel_width,
             streams,
         )
@@ -122,12 +125,13 @@ class Attempt:
         splat = self.before.dense(weights.repeat(weights.rank, self.unit.lanes))
         return replace(nest, w=splat.permute(range(weights.rank)).broadcast(nest.shape), w_is_splat=True)
 
-    def _panelled(self, column: Nest) -> Nest:
+    def _panelled(self, column: Nest, whole: Nest) -> Nest:
         """Pack the operand that is loaded as vectors, so that each tile reads it in sequence."""
 
         def worth_packing(view: View) -> bool:
-            passes = view.size // view.distinct().size
-            free = view.buffer.storage is Storage.CONSTANT
-            return view.varies(column.vector_axis) and (free or passes > _FEW_PASSES)
+            if view.buffer.storage is Storage.CONSTANT:
+                # Even for a last column of one, which read in place would keep all the weights a second time.
+                return (whole.x if view is column.x else whole.w).varies(whole.vector_axis)
+            return view.varies(column.vector_axis) and view.size // view.distinct().size > _FEW_PASSES
 
         return self._vector_ready(column, list(filter(worth_packing, (column.x, column.w)))).simplified()

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define RARELY(condition) __builtin_expect(condition, 0)
 #define SIGN 0x80000000u
 #define INFINITE 0x7f800000u
 #define NOT_A_NUMBER 0x7fc00000u
@@ -31,11 +32,8 @@ INLINE unpacked normal(unpacked a) {
   int shift = __builtin_clz(a.digits) - 1;
   return (unpacked){a.digits << shift, a.exponent - shift};
 #else
-  while (!(a.digits >> 30)) {
-    int shift = a.digits >> 25 ? 1 : 6;
-    a.digits <<= shift;
-    a.exponent -= shift;
-  }
+  for (; RARELY(!(a.digits >> 25)); a.digits <<= 6) a.exponent -= 6;
+  for (; !(a.digits >> 30); a.digits <<= 1) a.exponent--;
   return a;
 #endif
 }
@@ -46,15 +44,17 @@ INLINE uint32_t shifted_right(uint32_t digits, unsigned shift) {
   return digits >> shift | (digits >> shift << shift != digits);
 }
 
-INLINE uint32_t pack(uint32_t sign, unpacked a) {
-  a = normal(a);
-  if ((unsigned)a.exponent - 1 >= 254) {
+/* `a` is normal. */
+INLINE uint32_t round_and_pack(uint32_t sign, unpacked a) {
+  if (RARELY((unsigned)a.exponent - 1 >= 254)) {
     if (a.exponent > 0) return sign | INFINITE;
     a = (unpacked){shifted_right(a.digits, 1 - a.exponent), 1};
   }
   /* The leading digit adds one to the exponent, and a carry out of the digits adds another. */
   return sign + ((uint32_t)(a.exponent - 1) << 23) + ((a.digits + 63 + (a.digits >> 7 & 1)) >> 7);
 }
+
+INLINE uint32_t pack(uint32_t sign, unpacked a) { return round_and_pack(sign, normal(a)); }
 
 INLINE uint64_t wide_product(uint32_t a, uint32_t b) {
 #if __ARM_ARCH_ISA_THUMB == 1
@@ -73,22 +73,33 @@ INLINE uint32_t fadd(uint32_t a, uint32_t b) {
     a = b;
     b = smaller;
   }
-  if (a << 1 >> 24 == 255) return a << 9 || (a ^ b) == SIGN ? NOT_A_NUMBER : a;
-  unpacked x = unpack(a), y = unpack(b);
-  uint32_t change = shifted_right(y.digits >> 1, x.exponent - y.exponent);
-  uint32_t digits = (a ^ b) & SIGN ? (x.digits >> 1) - change : (x.digits >> 1) + change;
-  return digits ? pack(a & SIGN, (unpacked){digits, x.exponent + 1}) : a & b & SIGN;
+  int exponent = a << 1 >> 24, distance = exponent - (b << 1 >> 24);
+  uint32_t x = (a << 8 | SIGN) >> 1, y = (b << 8 | SIGN) >> 1;
+  if (RARELY(exponent == 255)) return a << 9 || (a ^ b) == SIGN ? NOT_A_NUMBER : a;
+  if (RARELY(distance > 25)) return a;
+  if (RARELY(distance == exponent)) { /* b is 0 or denormal, and has no leading digit */
+    if (!exponent) return (a ^ b) & SIGN ? (a ^ b) == SIGN ? 0 : a - size_of(b) : a + size_of(b);
+    y = b << 9 >> 1;
+  }
+  y = y >> distance | (y << 1 << (31 - distance) != 0);
+  if ((a ^ b) & SIGN) return x == y ? 0 : pack(a & SIGN, (unpacked){x - y, exponent});
+  x += y;
+  if (x >> 31) return round_and_pack(a & SIGN, (unpacked){x >> 1 | (x & 1), exponent + 1});
+  return round_and_pack(a & SIGN, (unpacked){x, exponent});
 }
 
 INLINE uint32_t fsub(uint32_t a, uint32_t b) { return fadd(a, b ^ SIGN); }
 
 INLINE uint32_t fmul(uint32_t a, uint32_t b) {
   uint32_t sign = (a ^ b) & SIGN;
-  int vanishes = !size_of(a) || !size_of(b);
-  if (size_of(a) >= INFINITE || size_of(b) >= INFINITE)
-    return vanishes || either_is_nan(a, b) ? NOT_A_NUMBER : sign | INFINITE;
-  if (vanishes) return sign;
-  unpacked x = normal(unpack(a)), y = normal(unpack(b));
+  unpacked x = {(a << 8 | SIGN) >> 1, a << 1 >> 24}, y = {(b << 8 | SIGN) >> 1, b << 1 >> 24};
+  if (RARELY((unsigned)x.exponent - 1 >= 254 || (unsigned)y.exponent - 1 >= 254)) {
+    int vanishes = !size_of(a) || !size_of(b);
+    if (x.exponent == 255 || y.exponent == 255) return vanishes || either_is_nan(a, b) ? NOT_A_NUMBER : sign | INFINITE;
+    if (vanishes) return sign;
+    x = normal(unpack(a));
+    y = normal(unpack(b));
+  }
   uint64_t digits = wide_product(x.digits << 1, y.digits);
   return pack(sign, (unpacked){(uint32_t)(digits >> 32) | ((uint32_t)digits != 0), x.exponent + y.exponent - 126});
 }
