@@ -45,7 +45,7 @@ def _function(symbol: str, kernel: Kernel, unit: VectorUnit) -> Any:
         if isinstance(part, Nest):
             return contraction_loops(part, pointers, unit)
         if isinstance(part, Reduction):
-            return reduction_loops(part, pointers, unit)
+            return reduction_loops(part, pointers, unit, report)
         if isinstance(part, Stencil):
             return stencil_loops(part, pointers, unit, report)
         assert isinstance(part, Assignment)

@@ -1,8 +1,8 @@
 """The CPU schedule for reductions: pooling, statistics, unlifted idioms, and streamed contractions.
 
 Vectors run along whichever axis is cheapest to load. Along a kept axis, each lane is a result of its own,
-and the last vector overlaps its neighbour. Along a reduced axis, the tail is taken in ever narrower vectors,
-and the lanes are combined at the end.
+and the last vector overlaps its neighbour. Along a reduced axis, the tail overlaps too for a min or max, and
+is otherwise taken in ever narrower vectors; the lanes are combined at the end.
 """
 
 import functools
@@ -14,7 +14,9 @@ import numpy as np
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
+from tropc.backends.float_order import of_numbers
 from tropc.backends.loads import cover, load_phase, load_row
+from tropc.backends.map_schedule import Scan
 from tropc.backends.shared_loops import unit_of_work
 from tropc.backends.tir import Block, Expr, Stmt
 from tropc.ir.expression import Operand, call, result_type
@@ -26,7 +28,6 @@ from tropc.passes.staging import SHORT_STRIDE
 from tropc.passes.tiling import CHAINS
 
 _UNROLLED_TERMS = 9
-_PREFETCH_DISTANCE = 2048  # in elements
 
 
 def _vector_axis(reduction: Reduction, unit: VectorUnit) -> int:
@@ -55,6 +56,7 @@ class _Emitter:
         self.dtype = result_type(reduction.expression, [view.buffer.dtype for view in reduction.sources])
         self.outside = Block()
         self.memory = {view: self.outside.declare(view, pointers) for view in reduction.views}
+        self.scan = None if reduction.scanned is None else Scan(self.outside, unit.lanes, self.dtype)
 
     def identity(self, width: int) -> Expr:
         value = identity_of(self.reduction.reducer, self.dtype)
@@ -70,18 +72,32 @@ class _Emitter:
             return load_phase(memory, tir.position(indices[:-1], view.strides), stride, indices[-1], width)
         return load_row(memory, tir.position(indices, view.strides), stride, width)
 
+    def _reads_first(self, source: int | None, indices: list[Expr]) -> bool:
+        """Whether this is the first of the results abreast that share a vector of that source."""
+        if source is None:
+            return False
+        stop = min(self.axis, self.reduction.kept_axes)
+        abreast = range(stop - self.reduction.abreast, stop)
+        return not any(indices[axis] for axis in abreast if not self.reduction.sources[source].varies(axis))
+
     def term(self, block: Block, indices: list[Expr], width: int) -> Expr:
-        if self.reduction.prefetched is not None and width * 2 >= self.unit.lanes:
-            view = self.reduction.sources[self.reduction.prefetched]
-            ahead = tir.position(indices, view.strides) + _PREFETCH_DISTANCE
+        if self._reads_first(self.reduction.prefetched, indices) and width * 2 >= self.unit.lanes:
+            view = self.reduction.sources[self.reduction.prefetched or 0]
+            ahead = tir.position(indices, view.strides) + self.reduction.prefetch_distance
             block.add(tir.prefetch(self.memory[view], ahead, cache_level=1))
         loaded = [
             (block.bind(vector), dtype)
             for vector, dtype in self._loads(self.reduction.sources, indices, width)
         ]
+        if self.scan and self._reads_first(self.reduction.scanned, indices):
+            vector, lanes = loaded[self.reduction.scanned or 0][0], self.unit.lanes
+            filled = tir.shuffle([vector], [lane % width for lane in range(lanes)]) if width > 1 else None
+            self.scan.include(block, tir.splat(vector, lanes) if filled is None else filled)
         return compute(block, self.reduction.expression, loaded, width, self.unit)
 
     def combine(self, block: Block, a: Expr, b: Expr) -> Expr:
+        if self.reduction.drops_nan:
+            return block.bind(of_numbers(REDUCER_FUNCTION[self.reduction.reducer], self.unit, a, b))
         step = call(REDUCER_FUNCTION[self.reduction.reducer], Operand(0), Operand(1))
         operands = [(block.bind(operand), self.dtype) for operand in (a, b)]
         return compute(block, step, operands, tir.lanes_of(a), self.unit)
@@ -146,13 +162,19 @@ def _along_kept_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[i
 
     def some_rows(results: list[list[Expr]]) -> Stmt:
         together = 1 if math.prod(reduced) <= _UNROLLED_TERMS else math.ceil(CHAINS / len(results))
-        return cover(kept[-1], width, together, lambda starts: some_vectors(results, starts))
+        return cover(
+            kept[-1],
+            width,
+            emitter.reduction.vectors or together,
+            lambda starts: some_vectors(results, starts),
+        )
 
     return _results(emitter, kept[:-1], some_rows)
 
 
 def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequence[int], width: int) -> Stmt:
     *outer, extent = reduced
+    overlaps = emitter.reduction.reducer in ("min", "max")
 
     def some_results(results: list[list[Expr]]) -> Stmt:
         block, done, count = Block(), 0, len(results)
@@ -177,6 +199,10 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
                     rounds = (extent - done) // (chains * size)
                     pending += stretch(done, rounds, chains, size)
                     done += rounds * chains * size
+            # A min or max does not mind meeting a term twice.
+            if overlaps and 0 < done < extent:
+                pending += stretch(extent - size, 1, 1, size)
+                done = extent
             combine = functools.partial(emitter.combine, block)
             totals = [functools.reduce(combine, pending[first::count]) for first in range(count)]
             starts = range(0, size, narrower) if narrower else ()
@@ -188,7 +214,10 @@ def _along_reduced_axis(emitter: _Emitter, kept: Sequence[int], reduced: Sequenc
     return _results(emitter, kept, some_results)
 
 
-def reduction_loops(reduction: Reduction, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:
+def reduction_loops(
+    reduction: Reduction, pointers: dict[Buffer, Expr], unit: VectorUnit, report: Expr | None
+) -> Stmt:
+    """If `report` is a pointer, the `Special` values of the scanned source are added to those there."""
     unit = unit.on(*(view.buffer.dtype for view in reduction.sources))
     axis, kept_axes, rank = _vector_axis(reduction, unit), reduction.kept_axes, reduction.target.rank
     place = kept_axes - 1 if axis < kept_axes else rank - 1
@@ -200,4 +229,7 @@ def reduction_loops(reduction: Reduction, pointers: dict[Buffer, Expr], unit: Ve
     schedule = _along_kept_axis if axis < kept_axes else _along_reduced_axis
     width = unit.width_within(shape[place])
     emitter.outside.add(schedule(emitter, shape[:kept_axes], shape[kept_axes:], width))
+    if emitter.scan:
+        found = emitter.outside.memory_at(report)
+        emitter.outside.add(tir.store(found, 0, tir.load(found, 0) | emitter.scan.result()))
     return emitter.outside.finish()

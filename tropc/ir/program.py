@@ -88,6 +88,11 @@ class Reduction:
     vector_axis: int | None = None
     abreast: int = 0
     prefetched: int | None = None  # the number of a source that is read in order, and worth fetching early
+    prefetch_distance: int = 2048  # in elements
+    vectors: int | None = None  # along a kept vector axis, how many are computed together
+    # With `drops_nan`, a min or max is right only if no term is NaN. Source `scanned` is then reported.
+    drops_nan: bool = False
+    scanned: int | None = None
 
     @property
     def views(self) -> tuple[View, ...]:

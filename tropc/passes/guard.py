@@ -17,6 +17,8 @@ from tropc.passes.layouts.direct import careful_stencil, live_weights
 from tropc.passes.layouts.windows import border_value, skipped_padding_matters
 from tropc.passes.placement import border_of
 
+_OPERANDS = ("x", "w")
+
 
 def _known(value: Value) -> Special:
     return Special.NONE if value.data is None else Special.found_in(value.data)
@@ -52,6 +54,26 @@ def _with_scan(kernels: list[Kernel], source: View, operand: str) -> list[Kernel
     return [Kernel((Assignment(None, IDENTITY, (source.distinct(),)),), reports_to=operand), *kernels]
 
 
+def _scanning_before(layout: Layout, but: str | None = None) -> list[Kernel]:
+    kernels = layout.before
+    for operand, value in zip(_OPERANDS, (layout.op.x, layout.op.w), strict=True):
+        if value.data is None and operand != but:
+            kernels = _with_scan(kernels, layout.placement[value], operand)
+    return kernels
+
+
+def _streamed_steps(layout: Layout) -> list[Step]:
+    """A large operand is scanned by the fast kernel itself, so that it is read once."""
+    careful = Kernel(tuple(replace(each, drops_nan=False, scanned=None) for each in layout.streams))
+    if not layout.streams[0].drops_nan:
+        return [*layout.before, careful]
+    x, w, scanned = _known(layout.op.x), _known(layout.op.w), layout.streams[0].scanned
+    if x.sum_may_be_nan(w):
+        return [*layout.before, careful]
+    fast = Kernel(tuple(layout.streams), reports_to=None if scanned is None else _OPERANDS[scanned])
+    return [*_scanning_before(layout, but=fast.reports_to), Guard(x, w, fast, careful)]
+
+
 def _known_of_x(op: Contraction) -> Special:
     if isinstance(op, Convolution) and border_of(op):
         return _known(op.x) | Special.found_in(border_value(op))
@@ -78,7 +100,7 @@ def _stencil_steps(layout: Layout, unit: VectorUnit) -> list[Step]:
 def guarded_steps(layout: Layout, unit: VectorUnit) -> list[Step]:
     op = layout.op
     if layout.streams:
-        return [*layout.before, Kernel(tuple(layout.streams)), *layout.after]
+        return [*_streamed_steps(layout), *layout.after]
     if layout.stencils:
         return [*layout.before, *_stencil_steps(layout, unit), *layout.after]
     fast = Kernel(tuple(replace(nest, inside=None) for nest in layout.nests))
@@ -90,8 +112,4 @@ def guarded_steps(layout: Layout, unit: VectorUnit) -> list[Step]:
     if x.sum_may_be_nan(w):
         return [*layout.before, careful, *layout.after]
 
-    before = layout.before
-    for operand, value in (("x", op.x), ("w", op.w)):
-        if value.data is None:
-            before = _with_scan(before, layout.placement[value], operand)
-    return [*before, Guard(x, w, fast, careful), *layout.after]
+    return [*_scanning_before(layout), Guard(x, w, fast, careful), *layout.after]

@@ -6,11 +6,12 @@ from tropc.ir.operations import Convolution, MatMul
 from tropc.ir.program import Nest
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Attempt, Layout
+from tropc.passes.layouts.streamed import FEW_ROWS
 from tropc.passes.layouts.windows import GROUP_AXIS, OUTPUT_AXIS, convolution_nest, padded_input, window_view
 from tropc.passes.placement import Placement
 
 _CACHED_BYTES = 512 << 10
-_UNPREFETCHED_CYCLES, _ONE_STREAM_CYCLES = 0.8, 0.08  # per element
+_UNPREFETCHED_CYCLES, _ONE_STREAM_CYCLES, _READ_TWICE_CYCLES = 0.8, 0.08, 0.2  # per element
 
 
 def channels_last(op: Convolution) -> list[int]:
@@ -53,6 +54,9 @@ def product_layout(op: MatMul, attempt: Attempt, axis: int) -> Layout:
     rank = len(op.output.shape)
     nest = product_nest(op, attempt.placement, attempt.target([*(a for a in range(rank) if a != axis), axis]))
     layout = attempt.finish("channel-tiled" if axis == rank - 1 else "row-tiled", nest, axis, panels=True)
+    if op.arithmetic.combine == "add" and op.w.data is None and op.output.shape[-2] <= FEW_ROWS:
+        # It is scanned, and then read again down its columns.
+        layout = replace(layout, cycles=layout.cycles + op.w.size * _READ_TWICE_CYCLES)
     if op.w.nbytes < _CACHED_BYTES or op.w.size < nest.w.size:
         return layout
     # Weights that are read once have no later pass to prefetch them, and one stream leaves memory idle.

@@ -1,8 +1,8 @@
 """Layouts for products that use each element of their larger operand once, or a few times.
 
-Those are bound by memory, so nothing large is copied or scanned. The product becomes a `Reduction`, which
-reads short strides in place, keeps NaN without a guard, and can run its vectors along the reduced axis.
-A constant is packed in the order in which it is read.
+Those are bound by memory, so nothing large is read twice. The product becomes a `Reduction`, which
+reads short strides in place, and can run its vectors along the reduced axis. It keeps NaN without a guard,
+unless a guard is cheaper. A constant is packed in the order in which it is read.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import Contraction, InnerProduct
+from tropc.ir.operations import FLOAT32, Contraction, InnerProduct, MatMul
 from tropc.ir.program import Nest, Reduction
 from tropc.ir.view import Storage, View
 from tropc.passes.guard import exact_term
@@ -26,6 +26,10 @@ _MOST_TILE_AXES = 3
 _MOST_STREAMS = 4  # rows that are read side by side; measured, more are slower from memory
 _LONG_ROW = 8  # in vectors
 _CACHED_ELEMENTS = 1 << 18
+_AHEAD, _MOST_AHEAD = 2048, 6144  # in elements
+FEW_ROWS = 12
+_WORTH_A_GUARD = 1 << 16  # pairs
+_MOST_VECTORS, _VECTORS_AHEAD = 16, 256  # of a tile that walks down the columns of a matrix
 
 
 def inner_product_nest(op: InnerProduct, placement: Placement, target: View) -> Nest:
@@ -52,14 +56,39 @@ def _moved(nest: Nest, axis: int, place: int) -> Nest:
 class _Stream:
     """A nest whose vector axis is the last parallel one, or the last of all."""
 
-    def __init__(self, nest: Nest, unit: VectorUnit, along_reduced: bool) -> None:
+    def __init__(self, nest: Nest, unit: VectorUnit, along_reduced: bool, is_matmul: bool) -> None:
         self.nest, self.unit, self.along_reduced = nest, unit, along_reduced
+        larger = _by_size(nest)[1]
+        is_large = is_matmul and larger.size >= _WORTH_A_GUARD and not unit.core and not unit.hoists_loads
+        # Scanning an operand costs as much as keeping NaN in one use of it.
+        saves = _is_constant(larger) or larger.size > larger.distinct().size
+        is_tropical = nest.arithmetic.combine == "add" and nest.x.buffer.dtype == FLOAT32
+        self.drops_nan = is_large and saves and is_tropical and not unit.propagates_nan
+        self.scanned = (nest.x, nest.w).index(larger) if self.drops_nan and not _is_constant(larger) else None
+        is_row_major = larger.strides[nest.vector_axis] == 1 and not _is_constant(larger)
+        self.walks_columns = is_large and not along_reduced and is_row_major
         self.axis = nest.x.rank - 1 if along_reduced else nest.vector_axis
         self.loops = range(nest.parallel_axes - (not along_reduced))
 
     def _access_cycles(self, view: View, width: int) -> float:
         stride = 1 if _is_constant(view) else abs(view.strides[self.axis])
         return max(1, stride) / 2 if stride <= SHORT_STRIDE else width
+
+    def vectors(self, tile: dict[int, int]) -> int:
+        """That are computed together. Down the columns of a matrix, the more of each row the better."""
+        cells = math.prod(tile.values())
+        if not self.walks_columns:
+            return math.ceil(CHAINS / cells)
+        return max(1, min(_MOST_VECTORS, (self.unit.registers - 4) // (cells + (cells > 1))))
+
+    def prefetch_distance(self, tile: dict[int, int]) -> int:
+        """Past the rows that are being read side by side, if they are short."""
+        larger = _by_size(self.nest)[1]
+        if self.walks_columns:
+            return math.ceil(_VECTORS_AHEAD / self.vectors(tile)) * larger.strides[-1]
+        rows = math.prod(n for axis, n in tile.items() if larger.varies(axis))
+        abreast = rows * larger.shape[-1] if self.along_reduced else 0
+        return max(_AHEAD, abreast) if abreast <= _MOST_AHEAD else _AHEAD // rows
 
     def cycles(self, tile: dict[int, int]) -> float:
         """`tile` has the results that are computed abreast along each axis."""
@@ -73,14 +102,18 @@ class _Stream:
             self._access_cycles(view, width) * math.prod(n for axis, n in tile.items() if view.varies(axis))
             for view in (nest.x, nest.w)
         )
-        slots = 1 if nest.arithmetic.combine == "multiply" else 2 if unit.propagates_nan else 3
-        chains = min(vectors, math.ceil(CHAINS / cells))
+        slots = (
+            1 if nest.arithmetic.combine == "multiply" else 2 if unit.propagates_nan or self.drops_nan else 3
+        )
+        chains = min(vectors, self.vectors(tile))
+        if self.walks_columns:  # its vectors share their broadcasts
+            loads = 1 + cells / chains / 2
         held_up = IN_ORDER_LOAD * loads * unit.loads_take_slots
         step = max(cells * slots / 2 + held_up, loads, LATENCY / chains) + loads / 4
         finish = 2 + len(calls(nest.epilogue)) / 2
         results, depth = math.prod(nest.shape[axis] for axis in self.loops), math.prod(nest.channels)
         if self.along_reduced:
-            across_lanes = (1 + slots) * math.log2(width)
+            across_lanes = (1 if self.drops_nan else 1 + slots) * math.log2(width)
             return results * (step / cells * depth / extent * vectors + across_lanes + finish)
         store = 0 if nest.target.is_contiguous_along(self.axis) else width
         return results * vectors * (step / cells * depth + finish + store)
@@ -103,8 +136,10 @@ class _Stream:
 
     def regions(self, tile: dict[int, int]) -> Iterator[Nest]:
         """Axes: loops, the tile's, the vector axis if it is a parallel one, and the reduced ones."""
-        width = math.ceil(CHAINS / math.prod(tile.values())) * self.unit.lanes
-        nests = [self.nest] if self.along_reduced else list(cut_columns(self.nest, width))
+        width = self.vectors(tile) * self.unit.lanes
+        nests = (
+            [self.nest] if self.along_reduced or self.walks_columns else list(cut_columns(self.nest, width))
+        )
         for axis in sorted(tile, reverse=True):
             nests = [part for nest in nests for part in cut_into(nest, axis, tile[axis])]
         abreast = [axis + splits for splits, axis in enumerate(sorted(tile), 1)]
@@ -135,11 +170,13 @@ def _packed(view: View, nest: Nest, abreast: int, along_reduced: bool, attempt: 
     return rows.broadcast(view.shape)
 
 
-def _prefetched(nest: Nest, along_reduced: bool) -> int | None:
+def _prefetched(stream: _Stream) -> int | None:
     """Measured to pay for a stage's weights, which compete with its activations, and for a large input."""
-    if not along_reduced:
+    nest, larger = stream.nest, _by_size(stream.nest)[1]
+    if stream.walks_columns:
+        return (nest.x, nest.w).index(larger)
+    if not stream.along_reduced:
         return 1 if _is_constant(nest.w) and nest.w.size == nest.w.distinct().size else None
-    larger = _by_size(nest)[1]
     is_uncached = not _is_constant(larger) and larger.distinct().size > _CACHED_ELEMENTS
     return (nest.x, nest.w).index(larger) if is_uncached and larger.strides[-1] == 1 else None
 
@@ -154,7 +191,12 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
         scattered = abs(view.strides[axis]) > SHORT_STRIDE and view.varies(axis) and not _is_constant(view)
         return attempt.before.pack(view, axis) if scattered and is_reused else view
 
-    stream = _Stream(replace(nest, x=readable(nest.x), w=readable(nest.w)), attempt.unit, along_reduced)
+    stream = _Stream(
+        replace(nest, x=readable(nest.x), w=readable(nest.w)),
+        attempt.unit,
+        along_reduced,
+        isinstance(attempt.op, MatMul),
+    )
     tile = min(stream.tiles(), key=stream.cycles)
     streams = [
         Reduction(
@@ -167,7 +209,11 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
             region.extras,
             vector_axis=region.x.rank - 1 if along_reduced else region.vector_axis,
             abreast=len(tile),
-            prefetched=None if attempt.unit.core else _prefetched(stream.nest, along_reduced),
+            prefetched=None if attempt.unit.core else _prefetched(stream),
+            prefetch_distance=stream.prefetch_distance(tile),
+            vectors=stream.vectors(tile) if stream.walks_columns else None,
+            drops_nan=stream.drops_nan,
+            scanned=stream.scanned,
         )
         for region in stream.regions(tile)
     ]
@@ -208,6 +254,9 @@ def streamed_layouts(
     axes = [axis for axis, extent in enumerate(nest.shape) if extent > 1] or [nest.vector_axis]
     # Where both operands of a matrix product are reused, the register tile serves its parallel axes better.
     streams = isinstance(op, InnerProduct) or 1 in op.output.shape[-2:]
+    streams = streams or (
+        op.w.data is None and op.output.shape[-2] <= FEW_ROWS and op.w.size >= _WORTH_A_GUARD
+    )
     for axis in axes:
         if streams or axis >= nest.parallel_axes:
             attempt, fresh = start()

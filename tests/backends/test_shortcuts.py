@@ -1,0 +1,140 @@
+"""Stencils, comparisons on bits and thin products, against the formulas. Which layers get them is tested in
+tests/passes/test_shortcuts.py."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.backends.test_properties import check_cases
+from tests.formulas import tropical_conv, tropical_matmul
+from tests.models import normal, parse
+from tests.random_layers import Case, random_stencil, side_by_side
+from tropc.passes import slicing
+from tropc.passes.layouts.choice import layouts
+
+INF, NAN = np.inf, np.nan
+CONV = "ai.tropc.TropicalConv"
+
+
+def on(*builds):
+    return pytest.mark.parametrize("options", builds, indirect=True)
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Makes the compiler take, where there is one, a layout that `wanted` accepts, in several slices."""
+
+    def force(wanted, random):
+        def choose(op, placement, unit, like=None):
+            candidates = list(layouts(op, placement, unit, like and like.panel_width))
+            candidates = list(filter(wanted, candidates)) or candidates[:1]
+            return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
+
+        monkeypatch.setattr(slicing, "best_layout", choose)
+        monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
+
+    return force
+
+
+@on("native", "avx2", "arm")
+def test_random_stencils_match_the_formula(build, load, options, force, random):
+    force(lambda layout: layout.stencils, random)
+    cases = [random_stencil(random) for _ in range(5)]
+    check_cases(load(build(side_by_side(cases), **options)), cases, random)
+
+
+def dilation(w, shape, **attributes):
+    attributes = {"window": "max", "channel": "max", "group": len(w)} | attributes
+    return Case("TropicalConv", {"x": normal(1, len(w), *shape), "w": np.float32(w)}, ["x"], attributes)
+
+
+@on("native", "sse2")
+def test_flat_boxes_in_several_passes_match_the_formula(build, load, options, force):
+    random = np.random.default_rng(0)
+    force(lambda layout: len(layout.stencils) > 1, random)
+    cases = [
+        dilation(np.zeros((1, 1, 11, 23)), (19, 70), pads=[5, 11, 5, 11]),
+        dilation(np.full((2, 1, 3, 10), 0.1), (9, 50), pads=[2, 0, 0, 7], strides=[2, 3], pad_value=0.5),
+        dilation(np.zeros((1, 1, 67)), (300,), pads=[9, 30], dilations=[2], window="min"),
+    ]
+    check_cases(load(build(side_by_side(cases), **options)), cases, random)
+
+
+@on("native", "avx2")
+def test_a_stencil_finds_nan_wherever_it_lies(build, load, options, force):
+    force(lambda layout: len(layout.stencils) == 1, np.random.default_rng(0))
+    corners = np.where(np.eye(3)[::-1], normal(1, 1, 3, 3), -INF)
+    cases = [
+        dilation(normal(1, 1, 3, 3), (7, 53), pads=[1, 1, 1, 1]),
+        dilation(normal(1, 1, 2, 5), (7, 53), strides=[2, 2], dilations=[1, 3]),
+        dilation(corners, (7, 53), pads=[0, 2, 1, 0], strides=[1, 3]),
+    ]
+    network = load(build(side_by_side(cases), **options))
+    for place in range(7 * 53):
+        x = normal(1, 1, 7, 53)
+        x.flat[place] = NAN
+        for case, got in zip(cases, network.run([x] * len(cases)), strict=True):
+            np.testing.assert_array_equal(got, case.expected({"x": x}), f"{case} with NaN at {place}")
+
+
+@on("native", "avx2")
+def test_thin_products_match_the_formula(build, load, options, force):
+    random = np.random.default_rng(0)
+    force(lambda layout: layout.streams and layout.streams[0].drops_nan, random)
+    cases = [
+        Case("TropicalMatMul", {"a": normal(m, k), "b": normal(k, n)}, list(fed), {"reduce": reduce})
+        for m, k, n, fed, reduce in [
+            (3, 130, 531, "ab", "max"),
+            (209, 117, 3, "ab", "min"),
+            (209, 117, 3, "a", "max"),
+            (1, 250, 300, "a", "min"),
+        ]
+    ]
+    check_cases(load(build(side_by_side(cases), **options)), cases, random)
+
+
+def awkward(*shape):
+    """Mostly negative, so that many totals are too, with both zeros and the least floats."""
+    values = np.float32([-1, -2, -3, -4, -3e38, -1e-45, -0.0, 0.0, 1e-45, 0.5])
+    odds = np.array([30, 30, 30, 30, 30, 1, 1, 1, 1, 1])
+    return np.random.default_rng(shape).choice(values, shape, p=odds / odds.sum())
+
+
+@on("native", "avx2", "sse2 on wide layouts")
+def test_max_max_under_a_relu_has_the_reference_s_bits(build, load, options):
+    w, v, b = awkward(20, 2, 3, 3) * 0, awkward(30, 20) * 0, -np.abs(normal(20))
+    w[:, :, 0, 0] = -INF
+    body = f"""a = {CONV} <window="max", channel="max", pads=[1,1,1,1]> (x, w)  y = Relu (a)
+               c = ai.tropc.TropicalMatMul <reduce="max"> (x, v)  d = Add (c, b)  z = Relu (d)"""
+    model = parse(f"m (float[1,2,9,30] x) => (float y, float z) {{ {body} }}", w=w, v=v, b=b)
+    network = load(build(model, **options))
+    for special in (-1, INF, -INF, NAN, -NAN):
+        x = awkward(1, 2, 9, 30)
+        x.flat[::101] = special
+        totals = (
+            tropical_conv(x, w, window="max", channel="max", pads=[1] * 4),
+            tropical_matmul(x, v, "max") + b,
+        )
+        for got, total in zip(network(x), totals, strict=True):
+            np.testing.assert_array_equal(got, np.maximum(total, 0))
+            if "cpu" in options and np.isfinite(special):
+                assert not np.signbit(got).any()
+
+
+@on("native")
+def test_layers_behind_a_relu_match_the_formula(build, load, options):
+    """Their totals are not negative, or for the last, not known to be so."""
+    x, w = normal(1, 5, 9, 20), normal(17, 5, 3, 3)
+    layers = [("max", "max", w), ("min", "sum", np.abs(w)), ("min", "max", np.abs(w)), ("max", "max", w - 5)]
+    body = " ".join(
+        f'y{n} = {CONV} <window="{window}", channel="{channel}", pads=[1,1,1,1]> (r, w{n})'
+        for n, (window, channel, _) in enumerate(layers)
+    )
+    model = parse(
+        f"m (float[1,5,9,20] x) => (float y0, float y1, float y2, float y3) {{ r = Relu (x) {body} }}",
+        **{f"w{n}": weights for n, (*_, weights) in enumerate(layers)},
+    )
+    for got, (window, channel, weights) in zip(load(build(model, **options))(x), layers, strict=True):
+        want = tropical_conv(np.maximum(x, 0), weights, window=window, channel=channel, pads=[1] * 4)
+        np.testing.assert_allclose(got, want, rtol=1e-6 if channel == "sum" else 0)
