@@ -95,7 +95,7 @@ def test_each_integer_layer_is_charged_for_its_own_work(side_by_side):
     assert [name for name, layer in layers.items() if layer["instructions"]["multiply"]] == ["ordinary"]
 
 
-@pytest.mark.parametrize("target", ["arm", "armv7"])
+@pytest.mark.parametrize("target", ["arm", "armv7", "cortex-m"])
 def test_counting_by_block_misses_no_instruction(target, monkeypatch):
     bundle, steps = model_set.MIXED_INT8_MUL_FREE.bundle(target), Counter()
     manifest = read_manifest(bundle)
@@ -127,3 +127,9 @@ def test_a_large_model_is_emulated_only_on_request(hostile, monkeypatch):
     monkeypatch.setattr("tropc.profiling.report._MOST_EMULATED_OPERATIONS", 10)
     assert "--instructions" in profiled()["notes"][-1]
     assert profiled(instructions=True)["instructions"]["multiply"]
+
+
+def test_code_that_the_emulator_cannot_run_keeps_its_other_figures():
+    (profile,) = tropc.profile(model_set.TROPICAL.bundle("cortex-m", cpu="cortex-m55"))["bundles"]
+    assert (profile["instructions"], profile["estimated_vector_bytes"]) == (None, 16)
+    assert "has no Helium" in profile["notes"][-1]

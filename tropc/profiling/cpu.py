@@ -39,12 +39,8 @@ def _add_limits(draft: Draft, bench: "Bench") -> None:
         pairs = [pair for layer in layers for pair in layer["pairs"].items()]
         if not (pairs and seconds and all(dtype in limits for dtype, _ in pairs)):
             return None
-        return (
-            samples
-            * sum(n / limits[dtype] for dtype, n in pairs)
-            / min(bench.threads, bench.machine.cores)
-            / seconds
-        )
+        at_the_limit = samples * sum(n / limits[dtype] for dtype, n in pairs)
+        return at_the_limit / (min(bench.threads, bench.machine.cores) * seconds)
 
     profile["limit_share"] = share(layers, profile["batch"], profile["time"]["median_seconds"])
     for layer in layers:
@@ -60,6 +56,11 @@ def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
         draft.note(f"It ran on {bench.threads} of the {draft.profile['threads']} threads asked for.")
     if not bench.machine.pinned:
         draft.note("The device does not let programs choose their cores, so its times may be those of any.")
+    if bench.instruction_set not in draft.manifest.instruction_sets and not draft.is_cuda:
+        draft.note(
+            f"The device ran the {bench.instruction_set} library. Counts, instructions and estimates are "
+            f"those of the one for {draft.manifest.architecture}."
+        )
     machine = {key: value for key, value in asdict(bench.machine).items() if key != "features"}
     draft.profile.update(
         machine=machine,

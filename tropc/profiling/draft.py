@@ -36,7 +36,9 @@ _CLOSING_LAYER = {"name": "(outputs)", "op": "copy", "counts": dict.fromkeys(KIN
 class Draft:
     """`layers` are the manifest's, and last the copies to outputs. A figure that is not known is None."""
 
-    def __init__(self, bundle: str | PathLike[str], manifest: Manifest, batch: int, threads: int) -> None:
+    def __init__(
+        self, bundle: str | PathLike[str], manifest: Manifest, batch: int, threads: int, prices: Prices
+    ) -> None:
         self.manifest, self.is_cuda, self._lacking = manifest, manifest.target == images.TARGET, list[str]()
         self.layers: list[Report] = [
             {key: layer.get(key) for key in ("name", "op", "counts", "weight_bytes", *_OF_LAYERS)}
@@ -54,6 +56,9 @@ class Draft:
             "kernels": [],
             "notes": [],
         }
+        self._prices = prices
+        if manifest.vector_bytes:  # a missing price is refused before anything is measured
+            with_estimates(self.layers, manifest.vector_bytes[0], prices)
 
     def note(self, text: str) -> None:
         self.profile["notes"].append(text)
@@ -95,13 +100,13 @@ class Draft:
         copies = self.manifest.copies_outputs or (self.is_cuda and closing["seconds"] is not None)
         return running + [closing] * copies
 
-    def finished(self, prices: Prices) -> Report:
+    def finished(self) -> Report:
         manifest, profile = self.manifest, self.profile
         profile["layers"] = self._running_layers()
         if manifest.vector_bytes:
             widths = dict(zip(manifest.instruction_sets, manifest.vector_bytes, strict=True))
             width = widths.get(profile["instruction_set"], manifest.vector_bytes[0])
-            profile |= with_estimates(profile["layers"], width, prices)
+            profile |= with_estimates(profile["layers"], width, self._prices)
         else:
             self._lacking += ["counts by type", "the ordinary network's counts", "estimated energy"]
             self._lacking += ["the share of the add+max limit"] * bool(profile["machine"])

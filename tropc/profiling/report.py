@@ -73,9 +73,9 @@ def _has_classifier(manifest: Manifest) -> bool:
 class _Subject:
     """A bundle on its device, where it has run once. So every refusal comes before the first measurement."""
 
-    def __init__(self, bundle: Path, options: _Options) -> None:
-        self._bundle, self._options, manifest = bundle, options, read_manifest(bundle)
-        self._draft = Draft(bundle, manifest, options.batch, options.threads)
+    def __init__(self, bundle: Path, options: _Options, prices: Prices) -> None:
+        self._options, manifest = options, read_manifest(bundle)
+        self._draft = Draft(bundle, manifest, options.batch, options.threads, prices)
         self._library = read_intact_file(bundle, manifest, manifest.library)
         self._inputs = _inputs(manifest, options.batch)
         self._bench: Bench | None = None
@@ -126,12 +126,15 @@ class _Subject:
         elif wanted is not False:
             from tropc.profiling.instructions import count_instructions  # brings Unicorn
 
-            draft.add_instructions(count_instructions(manifest, self._library, _inputs(manifest, 1)))
+            try:
+                draft.add_instructions(count_instructions(manifest, self._library, _inputs(manifest, 1)))
+            except TropcError as error:  # the other figures need no emulator
+                draft.note(f"No executed instructions: {error}")
 
-    def profile(self, prices: Prices) -> Report:
+    def profile(self) -> Report:
         self._add_time()
         self._add_instructions()
-        return self._draft.finished(prices)
+        return self._draft.finished()
 
 
 def profile(
@@ -154,10 +157,10 @@ def profile(
         raise TropcError("profile takes the folders of one or more bundles, as `tropc.compile` wrote them")
     options, prices = _Options(device, batch, threads, core, seconds, instructions), read_prices(energy_table)
     files = destinations(html=html, csv=csv)
-    subjects = [_Subject(folder, options) for folder in folders]
+    subjects = [_Subject(folder, options, prices) for folder in folders]
     report = {
         "profiler": f"tropc {__version__}",
-        "bundles": [subject.profile(prices) for subject in subjects],
+        "bundles": [subject.profile() for subject in subjects],
         "energy_model": energy_model(prices),
     }
     for file in files:
