@@ -1,5 +1,7 @@
 """`tropc profile`, and the other commands on a CUDA bundle."""
 
+import csv
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,16 @@ def test_a_gpu_gets_every_kernel_and_layer_and_the_reason_for_no_energy(tropc, c
         "No measured energy: NVML",
     ):
         assert expected in printed
+
+
+def test_the_command_writes_both_files_and_inspect_estimates_the_same(tropc, bundles, tmp_path):
+    options = ("--device", "emulator", "--details", "--html", "page.html", "--csv", "rows.csv")
+    printed = tropc("profile", bundles["arm"], *options)
+    assert all(title in printed for title in ("each layer by type", "Executed instructions", "Lanes"))
+    assert "ordinary network" in (tmp_path / "page.html").read_text()
+    *_, model, _ = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
+    inspected = tropc("inspect", bundles["arm"], "--json")["estimated_energy"]["7 nm"]["compiled"]
+    assert float(model["estimated_energy.7 nm.compiled.joules"]) == pytest.approx(inspected["joules"])
 
 
 def test_wrong_options_are_refused(tropc, bundles, build):
