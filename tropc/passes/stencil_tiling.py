@@ -18,7 +18,7 @@ from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
 from tropc.ir.stencil import Stencil, Sweep, Tap
 from tropc.passes.staging import even_runs, floor_power_of_two
-from tropc.passes.tiling import BUNCHED_SLOTS, LATENCY, TILE_OVERHEAD, share_rows
+from tropc.passes.tiling import BUNCHED_SLOTS, IN_ORDER_LOAD, LATENCY, TILE_OVERHEAD, share_rows
 
 MAX_ROWS, MAX_OUTPUTS, VECTORS = 8, 12, (1, 2, 4)
 # Terms in a kernel's code. More take long to compile, and overflow the decoded-instruction cache.
@@ -219,6 +219,8 @@ class Problem:
         # Most loads of x straddle cache lines. Neighbouring phases of a stride share theirs.
         x_loads = tile.vectors * (fetches + lines * (stride - 1)) * (1 + unit.bytes / 64)
         loads = x_loads + weights
+        if unit.loads_take_slots:  # as `tiling` estimates a nest there
+            return (slots - weights * unit.broadcast_takes_slot + IN_ORDER_LOAD * loads) / 2 + 2
         return max(slots / 2, loads / 2, LATENCY * count) + loads / 8 + 2
 
     def cycles(self, tile: Tile) -> float:
