@@ -73,15 +73,62 @@ class Builder:
         shape = pick(self.random, [n, c, 1, h * w], [n, h, c, w], [n, 1, c * h, w], [n, c, w, h])
         return self.node("Reshape", [x, self.constant(shape)], shape)
 
+    def pool(self, x):
+        n, c, *extents = self.shapes[x]
+        kernel, stride = np.minimum(extents, self.random.integers(1, 6, 2)), pick(self.random, 1, 1, 2)
+        pads = (kernel - 1) // 2 * pick(self.random, 0, 1)
+        shape = [n, c, *(extents + 2 * pads - kernel) // stride + 1]
+        window = {"kernel_shape": kernel.tolist(), "pads": pads.tolist() * 2, "strides": [stride] * 2}
+        return self.node(pick(self.random, "MaxPool", "MaxPool", "AveragePool"), [x], shape, **window)
 
-def random_graph(random):
+    def morphology(self, x):
+        """One window for each channel, flat or not, with some taps masked."""
+        n, c, *extents = self.shapes[x]
+        kernel, window = np.minimum(extents, self.random.integers(1, 8, 2)), pick(self.random, "min", "max")
+        w = self.random.standard_normal((c, 1, *kernel), np.float32) * pick(self.random, 0, 1)
+        w[self.random.random(w.shape) < pick(self.random, 0, 0.3)] = np.inf if window == "min" else -np.inf
+        w[..., kernel[0] // 2, kernel[1] // 2] = 0
+        pads = [*(kernel // 2).tolist(), *((kernel - 1) // 2).tolist()]
+        settings = {"window": window, "channel": window, "group": c, "pads": pads}
+        return self.node("TropicalConv", [x, self.constant(w)], [n, c, *extents], **settings)
+
+    def reduce(self, x):
+        axes = self.random.choice([1, 2, 3], pick(self.random, 1, 1, 2), replace=False)
+        shape = [1 if axis in axes else extent for axis, extent in enumerate(self.shapes[x])]
+        op = pick(self.random, "ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean")
+        reduced = self.node(op, [x, self.constant(axes)], shape)
+        return pick(self.random, reduced, *[self.node("Sub", [x, reduced], self.shapes[x])] * 3)
+
+    def join(self, x):
+        axis, shape = pick(self.random, 1, 1, 2, 3), list(self.shapes[x])
+        other = pick(self.random, *(name for name, each in self.shapes.items() if each == self.shapes[x]))
+        shape[axis] *= 2
+        return self.node("Concat", pick(self.random, [x, other], [other, x]), shape, axis=axis)
+
+    def cut(self, x):
+        axis, step, shape = pick(self.random, 1, 2, 3), pick(self.random, 1, 2, -1), list(self.shapes[x])
+        start = shape[axis] - 1 if step < 0 else shape[axis] // 3
+        end = -99999 if step < 0 else shape[axis]
+        shape[axis] = len(range(start, max(end, -1), step))
+        return self.node("Slice", [x, *(self.constant([n]) for n in (start, end, axis, step))], shape)
+
+    def curve(self, x):
+        return self.node(pick(self.random, "Tanh", "Sigmoid", "Softmax", "HardSigmoid"), [x], self.shapes[x])
+
+    def scale(self, x):
+        return self.node("Mul", [x, self.weight(self.shapes[x][1], 1, 1)], self.shapes[x])
+
+
+STEPS = ["convolution"] * 5 + ["activation", "arithmetic"] * 2 + ["product", "pad", "transpose", "reshape"]
+EVERY_STEP = [*STEPS, "pool", "pool", "morphology", "morphology", "reduce", "join", "cut", "curve", "scale"]
+
+
+def random_graph(random, steps=STEPS, length=12, longest_side=35):
     """A model, and an input `x` for it."""
-    shape = (pick(random, 1, 1, 2), pick(random, 1, 3, 16, 18), *random.integers(5, 36, 2).tolist())
+    batch, channels = pick(random, 1, 1, 2), pick(random, 1, 3, 16, 18)
+    shape = (batch, channels, *random.integers(5, longest_side + 1, 2).tolist())
     builder, value = Builder(random, shape), "x"
-    steps = (
-        ["convolution"] * 5 + ["activation", "arithmetic"] * 2 + ["product", "pad", "transpose", "reshape"]
-    )
-    for step in random.choice(steps, 12):
+    for step in random.choice(steps, length):
         value = getattr(builder, step)(value)
     outputs = dict.fromkeys([value, *random.choice(list(builder.shapes), 2).tolist()])
 
