@@ -30,7 +30,7 @@ def _defined_functions(entry_points: Path) -> list[str]:
 
     parsed = lief.COFF.parse(entry_points)  # LIEF's iterators do not keep it alive
     assert parsed, "zig has just written it"
-    return [s.name for s in parsed.symbols if s.is_function and s.is_external]
+    return [str(s.name) for s in parsed.symbols if s.is_function and s.is_external]
 
 
 def link(job: Linking) -> None:
