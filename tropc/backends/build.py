@@ -22,6 +22,7 @@ from tropc.passes.lower import lower
 from tropc.passes.pack_constants import Constants, pack_constants
 from tropc.passes.partition import Sharing, partition
 from tropc.passes.plan_memory import Arena, plan_memory
+from tropc.passes.sample_blocks import MOST_GROWTH, in_blocks
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 from tropc.runtime.toolchain import write_blob
@@ -85,14 +86,26 @@ class _Lowered:
         ]
 
 
+def _packed(encoded: Graph, target: Target) -> tuple[Program, Constants]:
+    """With blocks of samples, if they pay, and find most of their weights already packed."""
+    program = lower(encoded, target.unit)
+    plain = pack_constants(program)
+    block = None if target.unit.core or target.misaligned_tensors == "copied" else in_blocks(encoded)
+    if block is None:
+        return plain
+    both = pack_constants(replace(program, block=lower(block, target.unit, like=program)))
+    return both if len(both[1].block) <= MOST_GROWTH * len(plain[1].block) else plain
+
+
 def _lower(graph: Graph, name: str, target: Target) -> _Lowered:
     encoded = in_words(graph, target.unit)
-    program, constants = pack_constants(lower(encoded, target.unit))
+    program, constants = _packed(encoded, target)
     program, sharing = partition(program, target.unit) if target.threads else (program, Sharing())
     layers: list[list[Layer]] = [[] for _ in graph.layers()]
     numbers = graph.layer_numbers(encoded.operations)
-    for number, lowered in zip(numbers, program.layers, strict=True):
-        layers[number].append(lowered)
+    for each in filter(None, (program, program.block)):
+        for number, lowered in zip(numbers, each.layers, strict=True):
+            layers[number].append(lowered)
     arena = plan_memory(program, with_copies=target.misaligned_tensors == "copied")
     symbols = Symbols(name, program)
     calls = Calls(target, program, [*numbers, len(layers)], symbols, constants, arena)

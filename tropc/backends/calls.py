@@ -29,6 +29,7 @@ class Function:
 class Calls:
     """`layers` has the statements of each layer that has any. They refer to the task tables, `slices` and
     `shared_calls`, by position. The last of `layer_numbers` is that of the closing copies.
+    `block` has all the statements for a block of samples, if the program has any.
     """
 
     def __init__(
@@ -42,7 +43,11 @@ class Calls:
     ) -> None:
         self._symbols, self._arena = symbols, arena
         self._addresses = (
-            {buffer: (f"call->tensors[{n}]", 0) for n, buffer in enumerate(program.inputs + program.outputs)}
+            {
+                buffer: (f"call->tensors[{n}]", 0)
+                for each in filter(None, (program, program.block))
+                for n, buffer in enumerate(each.inputs + each.outputs)
+            }
             | {buffer: ("call->arena", offset) for buffer, offset in arena.offsets.items()}
             | {buffer: ("call->scratch", offset) for buffer, offset in arena.scratch_offsets.items()}
             | {buffer: ("weights", offset) for buffer, offset in constants.offsets.items()}
@@ -55,10 +60,14 @@ class Calls:
         self.slices: list[list[str]] = []
         self.layers: dict[int, list[str]] = {}
         # Should two layers' operations interleave, the later layer takes them, which keeps their order.
-        numbers = accumulate(layer_numbers, max)
-        for place, (number, layer) in enumerate(zip(numbers, program.all_layers, strict=True)):
+        numbers = list(accumulate(layer_numbers, max))
+        self.block: list[str] = []
+        for place, layer in enumerate(program.all_layers):
             if layer.steps:
-                self.layers.setdefault(number, []).extend(self._layer(layer, place))
+                statements = (
+                    self.layers.setdefault(numbers[place], []) if place < len(numbers) else self.block
+                )
+                statements.extend(self._layer(layer, place))
 
     def _name(self, kernel: Kernel) -> str:
         return f"kernel{self._symbols.number(kernel)}"

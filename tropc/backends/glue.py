@@ -14,6 +14,7 @@ from tropc.ir.expression import DTYPES
 from tropc.ir.program import LOOP_BITS
 from tropc.passes.partition import Sharing
 from tropc.passes.plan_memory import ALIGNMENT, Arena
+from tropc.passes.sample_blocks import BLOCK_BITS
 from tropc.runtime.manifest import Tensor
 from tropc.runtime.status import GPU_STATUSES, MESSAGES
 from tropc.version import __version__
@@ -139,6 +140,7 @@ def c_sources(
         "SHARES_SAMPLE": bool(calls.shared_calls or calls.slices),
         "SHARES_MOST_OF_SAMPLE": sharing.shares_most_of_sample,
         "LOOP_BITS": LOOP_BITS,
+        "BLOCK_BITS": BLOCK_BITS if calls.block else 0,
     }
     return render_sources(
         name,

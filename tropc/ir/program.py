@@ -282,6 +282,7 @@ class Layer:
     steps: tuple[Step, ...]
     schedule: str | None = None
     side_by_side: bool = False  # whether threads may each run slices of their own
+    panel_width: int | None = None  # if its weights are packed in panels
 
     @property
     def before_slices(self) -> list[Step]:
@@ -295,16 +296,20 @@ class Layer:
 
 @dataclass(frozen=True)
 class Program:
-    """`layers` matches the graph's operations. `closing` copies any outputs that no operation wrote."""
+    """`layers` matches the graph's operations. `closing` copies any outputs that no operation wrote.
+
+    `block` does the same for several samples at once, on the same tensors, constants and arena.
+    """
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     layers: tuple[Layer, ...]
     closing: Layer
+    block: "Program | None" = None
 
     @property
     def all_layers(self) -> tuple[Layer, ...]:
-        return (*self.layers, self.closing)
+        return (*self.layers, self.closing, *(self.block.all_layers if self.block else ()))
 
     @property
     def steps(self) -> list[Step]:

@@ -19,6 +19,7 @@ from tropc.ir.operations import (
     Elementwise,
     Gather,
     Lookup,
+    MatMul,
     Operation,
     Pad,
     Reduce,
@@ -32,6 +33,8 @@ from tropc.passes.gpu.contractions import fold_contraction
 from tropc.passes.gpu.operands import GpuEmitter
 from tropc.passes.guard import guarded_steps
 from tropc.passes.integer_order import mark_integer_order
+from tropc.passes.layouts.attempt import Layout
+from tropc.passes.layouts.choice import layout_on_same_weights
 from tropc.passes.nan_check import with_nan_check
 from tropc.passes.placement import Placement, places_of_parts
 from tropc.passes.slicing import sliced_layouts
@@ -189,16 +192,23 @@ def _lower_without_layout(op: Operation, placement: Placement, emitter: Emitter)
     raise TypeError(op)
 
 
-def _lower_operation(op: Operation, placement: Placement, machine: VectorUnit | Gpu) -> Layer:
+def _lower_operation(
+    op: Operation, placement: Placement, machine: VectorUnit | Gpu, like: Layer | None
+) -> Layer:
     if isinstance(op, Contraction) and isinstance(machine, VectorUnit):
         machine = machine.on(op.x.dtype)
-        layouts, placement[op.output] = sliced_layouts(op, placement, machine)
+        layouts: Sequence[Layout]
+        if like and isinstance(op, MatMul):
+            layouts = [layout_on_same_weights(op, placement, machine, like)]
+            placement[op.output] = layouts[0].result
+        else:
+            layouts, placement[op.output] = sliced_layouts(op, placement, machine)
         steps = tuple(
             with_fields(step, slice_number=number)
             for number, layout in enumerate(layouts)
             for step in guarded_steps(layout, machine)
         )
-        layer = Layer(steps, layouts[0].schedule)
+        layer = Layer(steps, layouts[0].schedule, panel_width=layouts[0].panel_width)
     else:
         emitter = GpuEmitter() if isinstance(machine, Gpu) else Stager(machine)
         placement[op.output] = _lower_without_layout(op, placement, emitter)
@@ -212,7 +222,8 @@ def _lower_operation(op: Operation, placement: Placement, machine: VectorUnit | 
     return layer
 
 
-def lower(graph: Graph, machine: VectorUnit | Gpu) -> Program:
+def lower(graph: Graph, machine: VectorUnit | Gpu, like: Program | None = None) -> Program:
+    """`like` is the program for another batch size, whose dense layers' packed weights are to be shared."""
     if isinstance(machine, VectorUnit) and machine.compares_integers:
         graph = mark_integer_order(graph)
     inputs, outputs = (
@@ -227,7 +238,8 @@ def lower(graph: Graph, machine: VectorUnit | Gpu) -> Program:
         op for op in graph.operations if not (isinstance(machine, Gpu) and isinstance(op, Contraction))
     ]
     placement = Placement(dict(inputs), dict(outputs), wishing)
-    layers = tuple(_lower_operation(op, placement, machine) for op in graph.operations)
+    twins = dict(zip(graph.operations, like.layers, strict=True)) if like else {}
+    layers = tuple(_lower_operation(op, placement, machine, twins.get(op)) for op in graph.operations)
     closing = Emitter()
     for value, output in outputs:
         _copy_unless_there(output, placement[value], closing)

@@ -43,7 +43,11 @@ def pack_constants(program: Program) -> tuple[Program, Constants]:
     def without_folded(layer: Layer) -> Layer:
         return replace(layer, steps=tuple(step for step in layer.steps if not _fold(step, contents)))
 
-    program = replace(program, layers=tuple(map(without_folded, program.layers)))
+    def folded(program: Program) -> Program:
+        layers = tuple(map(without_folded, program.layers))
+        return replace(program, layers=layers, block=program.block and folded(program.block))
+
+    program = folded(program)
     block, offsets, by_content = bytearray(), {}, dict[bytes, int]()
     for kernel in kernels_of(program.steps):
         for buffer in kernel.buffers:

@@ -99,6 +99,9 @@ def _shared_steps(layer: Layer) -> list[Step]:
 
 
 def partition(program: Program, unit: VectorUnit) -> tuple[Program, Sharing]:
+    if program.block:
+        sample, sharing = partition(replace(program, block=None), unit)
+        return replace(sample, block=partition(program.block, unit)[0]), sharing
     layers = [_shared_layer(layer, unit) for layer in program.all_layers]
     whole = max(_CALL_CYCLES, _cycles(program.steps, unit))
     shared = _cycles((step for layer in layers for step in _shared_steps(layer)), unit)

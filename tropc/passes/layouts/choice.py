@@ -5,6 +5,7 @@ from functools import partial
 
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Contraction, Convolution, InnerProduct, MatMul
+from tropc.ir.program import Layer
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.layouts.channels import (
     channel_tiled_layout,
@@ -59,4 +60,13 @@ def best_layout(
     return min(
         layouts(op, placement, unit, like.panel_width if like else None),
         key=lambda layout: (like is not None and layout.weight_format != like.weight_format, layout.cycles),
+    )
+
+
+def layout_on_same_weights(op: MatMul, placement: Placement, unit: VectorUnit, like: Layer) -> Layout:
+    """One that packs the weights as `like` did for fewer rows: in panels of that width, or in rows."""
+    wanted = "channel-tiled" if like.panel_width and like.schedule != "row-tiled" else like.schedule
+    return min(
+        layouts(op, placement, unit, like.panel_width if wanted == "channel-tiled" else None),
+        key=lambda layout: (layout.schedule != wanted, layout.cycles),
     )

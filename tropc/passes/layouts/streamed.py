@@ -191,12 +191,11 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
         scattered = abs(view.strides[axis]) > SHORT_STRIDE and view.varies(axis) and not _is_constant(view)
         return attempt.before.pack(view, axis) if scattered and is_reused else view
 
-    stream = _Stream(
-        replace(nest, x=readable(nest.x), w=readable(nest.w)),
-        attempt.unit,
-        along_reduced,
-        isinstance(attempt.op, MatMul),
-    )
+    is_matmul = isinstance(attempt.op, MatMul)
+    # Such rows are packed before the tiles cut them up, so that any batch size can share them.
+    in_rows, operands = is_matmul and along_reduced, map(readable, (nest.x, nest.w))
+    x, w = (_packed(view, nest, 0, along_reduced, attempt) if in_rows else view for view in operands)
+    stream = _Stream(replace(nest, x=x, w=w), attempt.unit, along_reduced, is_matmul)
     tile = min(stream.tiles(), key=stream.cycles)
     streams = [
         Reduction(
@@ -204,7 +203,10 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
             region.parallel_axes,
             region.target,
             exact_term(attempt.op),
-            tuple(_packed(view, region, len(tile), along_reduced, attempt) for view in (region.x, region.w)),
+            tuple(
+                view if in_rows else _packed(view, region, len(tile), along_reduced, attempt)
+                for view in (region.x, region.w)
+            ),
             region.epilogue,
             region.extras,
             vector_axis=region.x.rank - 1 if along_reduced else region.vector_axis,
@@ -217,7 +219,8 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
         )
         for region in stream.regions(tile)
     ]
-    return attempt.layout(SCHEDULE, stream.cycles(tile), streams=streams)
+    panel_width = stream.vectors(tile) * attempt.unit.lanes if is_matmul and not along_reduced else None
+    return attempt.layout(SCHEDULE, stream.cycles(tile), panel_width=panel_width, streams=streams)
 
 
 def _simplified(nest: Nest) -> Nest:

@@ -150,9 +150,11 @@ __attribute__((noinline, unused)) static void share_slices(tropc_call *call, siz
 
 static inline tropc_status share_samples(tropc_call *call, size_t batch) {
   size_t threads = call->team ? tropc_min(call->team->threads, batch >> SAMPLES_PER_THREAD_BITS) : 1;
-  size_t count = SAMPLES_ARE_APART && threads > 1 ? tropc_side_by_side(batch, call->team->threads, SHARES_MOST_OF_SAMPLE) : 0;
+  /* Blocks stay whole, and the last stays with any samples left over, so that each sample is run as by one thread. */
+  size_t grain = batch >> BLOCK_BITS ? BLOCK_BITS : 0, units = (batch >> grain) - (batch >> grain << grain != batch);
+  size_t count = SAMPLES_ARE_APART && threads > 1 ? tropc_side_by_side(units, call->team->threads, SHARES_MOST_OF_SAMPLE) << grain : 0;
   if (!count) return run_samples(call, batch);
-  size_t bits = SAMPLES_PER_THREAD_BITS > 2 ? SAMPLES_PER_THREAD_BITS - 2 : 0, tasks = ((count - 1) >> bits) + 1;
+  size_t bits = SAMPLES_PER_THREAD_BITS > grain + 2 ? SAMPLES_PER_THREAD_BITS - 2 : grain, tasks = ((count - 1) >> bits) + 1;
   /* After a failure they run again in order, so that the status is that of the first bad sample. */
   if (tropc_share(&(tropc_job){call, TROPC_SAMPLES, count, bits, threads}, tasks, call->arena, SAMPLE_BYTES))
     return run_samples(call, batch);
