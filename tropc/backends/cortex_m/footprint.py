@@ -9,6 +9,9 @@ from tropc.backends.audit import Audit
 from tropc.backends.platforms.linking import Linking
 from tropc.errors import CheckFailedError
 
+# From so many bytes of arguments on, Thumb-1 makes room for them at the call, and not in the caller's frame.
+_UNRESERVED_ARGUMENTS = 500
+
 
 def _frames(job: Linking) -> dict[str, int]:
     """LLVM's own account of each function, in lines of `place:name`, bytes, and `static` if that is all."""
@@ -36,7 +39,10 @@ def footprint(job: Linking, image: str, audit: Audit) -> dict[str, int]:
         *((each["sh_addr"], each["sh_addr"] + each["sh_size"]) for each in stored), strict=True
     )
     tensors = sum(tensor.bytes_at(1) for tensor in (*job.inputs, *job.outputs))
-    stack = stack_bound(_frames(job), audit)
+    frames, passed = _frames(job), 4 * (len(job.inputs) + len(job.outputs) + 2)
+    if passed >= _UNRESERVED_ARGUMENTS:
+        frames[f"{job.name}_run"] += passed
+    stack = stack_bound(frames, audit)
     return {
         "flash_bytes": max(ends) - min(starts),
         "code_bytes": sum(each["sh_size"] for each in stored if each["sh_flags"] & SH_FLAGS.SHF_EXECINSTR),
