@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import tvm_ffi
 from tvm import tirx
 
 from tropc.backends import tir
@@ -55,9 +54,7 @@ def _in_chunks(loop: Stmt, most: int) -> tuple[int, Callable[[Expr], Stmt]]:
     def chunk(index: Expr) -> Stmt:
         inner = tirx.Var("i", "int32")
         length = tirx.Select(index < count - 1, size, extent % size) if extent % size else size
-        moved = tvm_ffi.structural_map(
-            body, (tirx.Var, lambda var: index * size + inner if var.same_as(loop.loop_var) else var)
-        )
+        moved = tir.substituted(body, loop.loop_var, index * size + inner)
         return tirx.For(inner, 0, length, tirx.ForKind.SERIAL, moved)
 
     return count, chunk

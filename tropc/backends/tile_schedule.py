@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from tropc.backends import tir
@@ -31,6 +32,7 @@ _UNROLLED_PAIRS = 320
 # In elements.
 _UNCACHED_WEIGHTS, _LINE = 1 << 16, 16
 _MAX_PREFETCHES = 16
+_CHANNELS_A_STEP = 4
 
 _TO_LOOPS = tvm.transform.Sequential(
     [
@@ -132,6 +134,27 @@ def _prefetching(reduction: Stmt, region: Nest, weights: TirBuffer, indices: lis
     return tirx.stmt_seq(*map(with_prefetches, tirx.stmt_list(reduction)))
 
 
+def _several_channels_a_step(reduction: Stmt, tile: Nest, unit: VectorUnit) -> Stmt:
+    """An in-order core waits for the loads at the top of a loop, which weighs on a step without taps."""
+    if not unit.in_order_latency or unit.compact or tile.taps or tile.careful or tile.arithmetic.powers:
+        return reduction
+
+    def unrolled(loop: Stmt) -> Stmt:
+        if loop.kind != tirx.ForKind.SERIAL or done:  # the innermost loop comes first
+            return loop
+        done.append(loop)
+        steps = next(steps for steps in range(_CHANNELS_A_STEP, 0, -1) if int(loop.extent) % steps == 0)
+        return tir.loop(
+            int(loop.extent) // steps,
+            lambda slow: tir.unrolled(
+                [steps], lambda fast: tir.substituted(loop.body, loop.loop_var, slow * steps + fast[0])
+            ),
+        )
+
+    done: list[Stmt] = []
+    return tvm_ffi.structural_map(reduction, (tirx.For, unrolled))
+
+
 def _reduction(
     block: Block, tile: Nest, starts: list[Expr], result: TirBuffer, table: TapTable | None, unit: VectorUnit
 ) -> Stmt:
@@ -140,11 +163,12 @@ def _reduction(
         return core_tile(tile, list(map(block.memory_at, starts)), result, unit)
     if takes_word_tile(tile, unit):
         taps = table or _unrolled_taps(tile, unit)
-        return word_tile(tile, list(map(block.memory_at, starts)), result, taps, unit)
+        reduction = word_tile(tile, list(map(block.memory_at, starts)), result, taps, unit)
+        return _several_channels_a_step(reduction, tile, unit)
     function = _schedule(tile, unit)
     for parameter, start in zip(function.params, [*starts, tir.address(result, 0)], strict=True):
         block.add(tirx.DeclBuffer(parameter, data=start))
-    return function.body
+    return _several_channels_a_step(function.body, tile, unit)
 
 
 def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stmt:

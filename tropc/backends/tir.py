@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
@@ -104,6 +105,12 @@ def loops(extents: Sequence[int], body: Callable[[list[Expr]], Stmt]) -> Stmt:
     if not extents:
         return body([])
     return loop(extents[0], lambda outer: loops(extents[1:], lambda inner: body([outer, *inner])))
+
+
+def substituted(statement: Stmt, variable: Expr, value: Expr) -> Stmt:
+    return tvm_ffi.structural_map(
+        statement, (tirx.Var, lambda each: value if each.same_as(variable) else each)
+    )
 
 
 def unrolled(extents: Sequence[int], body: Callable[[list[Expr]], Stmt]) -> Stmt:
