@@ -20,7 +20,14 @@ class Core:
     triple: str = "aarch64"
 
     def cycles(self, loop: list[str]) -> float:
-        command = ["llvm-mca-19", f"-mtriple={self.triple}", f"-mcpu={self.name}", "-mattr=+neon"]
+        command = [
+            "llvm-mca-19",
+            f"-mtriple={self.triple}",
+            f"-mcpu={self.name}",
+            "-mattr=+neon",
+            "-all-views=false",
+            "-summary-view",
+        ]
         # The model of a Cortex-A9 lacks the instructions that spill a vector, so their like stand in.
         text = re.sub(r"v(ld|st)mia\s+(\w+), (\{.*\})", r"v\g<1>1.64 \3, [\2]", "\n".join(loop))
         report = subprocess.check_output([*command, f"-iterations={_ITERATIONS}"], input=text, text=True)

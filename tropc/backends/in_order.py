@@ -26,7 +26,7 @@ LLVM_OPTIONS = (
     "-aarch64-enable-ldst-opt=false",  # a load of two vectors costs a Cortex-A55 more than two loads
 )
 # How far an instruction may move up, in instructions for each cycle of latency.
-_LOOKAHEAD = {"arithmetic": 4, "memory": 4}
+_LOOKAHEAD = {"arithmetic": 4, "memory": 3}
 
 _NAME = re.compile(r"%[\w.]+")
 _DEBUG_RECORD = re.compile(r"^ +#dbg_.*\n", re.MULTILINE)
@@ -103,9 +103,10 @@ def _issued(lines: list[_Line], kept: set[str], unit: VectorUnit) -> Iterator[_L
             left.subtract(line.reads)
             peak = max(peak, now)
 
-    # Registers that merely pass through the block are not seen, so it takes only what tiles leave free.
+    # Registers that merely pass through the block are not seen, so it takes only a few more.
     limit = min(
-        unit.registers - 1, max(max(peaks(waiting), default=0) + unit.spare_registers, unit.registers // 2)
+        unit.registers - 1,
+        max(max(peaks(waiting), default=0) + 2 * unit.in_order_latency, unit.registers // 2),
     )
 
     def next_for(pipe: str, cycle: int) -> _Line | None:

@@ -54,11 +54,6 @@ class VectorUnit:
     compact: bool = False
 
     @property
-    def spare_registers(self) -> int:
-        """What a tile leaves free on an in-order core, for the sums and loads in flight."""
-        return self.in_order_latency
-
-    @property
     def lanes(self) -> int:
         return self.bytes // self.lane_bytes
 

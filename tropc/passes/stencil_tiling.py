@@ -189,6 +189,8 @@ class Problem:
             kept_x = self._fetches(tile.rows, tile.bunch)[0] * tile.vectors if shared else kept_x
             kept_x += 2 * self.across.stride - 2
         kept_w = size * tile.outputs if places > 1 else 0
+        if self.unit.hoists_sums and not self.is_product:
+            stages += 1
         return cells * (stages + self.widens) + kept_x + kept_w + _TEMPORARIES <= self.unit.registers
 
     def terms(self, tile: Tile) -> int:

@@ -33,6 +33,7 @@ TEMPORARIES = {16: 2, 32: 5}  # by registers; with 32, a tile that fills them ga
 PANEL_BYTES = 600 << 10  # beyond this, the weights of one column of tiles leave a second-level cache
 LATENCY = 4  # cycles between dependent operations, on the slower cores
 CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
+IN_ORDER_CELLS = {16: 9, 32: 20}  # by registers; with more, LLVM's allocator spills although all would fit
 IN_ORDER_LOAD = 2  # cycles, for a vector's two halves, or for a broadcast and its address
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
@@ -105,7 +106,8 @@ class _Problem:
         if axis is not None:
             held = self.slides[axis].held(rows) * x_width + 1 if self.x_varies[axis] else x_width
             held += (1 if self.w_varies[axis] else w_width) * self.w_fields
-        return rows * vectors * self.stages + held + self.unit.spare_registers <= self.unit.registers
+        cells, registers, in_flight = rows * vectors, self.unit.registers, self.unit.in_order_latency
+        return cells <= IN_ORDER_CELLS[registers] and cells * self.stages + held + in_flight <= registers
 
     def fits(self, rows: int, vectors: int, axis: int | None = None) -> bool:
         if self.unit.in_order_latency:

@@ -24,6 +24,7 @@ from tropc.passes.tiling import CHAINS, IN_ORDER_LOAD, LATENCY, cut_columns, cut
 SCHEDULE = "streamed"
 _MOST_TILE_AXES = 3
 _MOST_STREAMS = 4  # rows that are read side by side; measured, more are slower from memory
+_HOISTED_CELLS = 12  # each needs a second register where LLVM starts all the adds first
 _LONG_ROW = 8  # in vectors
 _CACHED_ELEMENTS = 1 << 18
 _AHEAD, _MOST_AHEAD = 2048, 6144  # in elements
@@ -130,8 +131,10 @@ class _Stream:
         nest = self.nest
         shared = [axis for axis in self.loops if not (nest.x.varies(axis) and nest.w.varies(axis))]
         axes = sorted(shared, key=lambda axis: nest.shape[axis])[-_MOST_TILE_AXES:]
+        hoists = self.unit.hoists_sums and nest.arithmetic.combine == "add"
+        most = _HOISTED_CELLS if hoists else self.unit.registers // 2
         for sizes in itertools.product(*map(self._sizes, axes)):
-            if math.prod(sizes) <= self.unit.registers // 2:
+            if math.prod(sizes) <= most:
                 yield {axis: n for axis, n in zip(axes, sizes, strict=True) if n > 1}
 
     def regions(self, tile: dict[int, int]) -> Iterator[Nest]:
