@@ -17,16 +17,24 @@ const read = (file) => readFile(join(folder, file));
 const input = new Float32Array(Uint8Array.from(await read("input.bin")).buffer);
 
 const calls = { limit: (await WebAssembly.instantiate(await read("limit.wasm"))).instance.exports.probe };
-let shape;
+const loaderOf = (precision) => import(pathToFileURL(join(folder, precision, "net", "net.mjs")));
 for (const precision of ["fp32", "int16", "int8"]) {
-  const { load } = await import(pathToFileURL(join(folder, precision, "net", "net.mjs")));
-  const network = await load();
-  shape = network.inputs[0].shape;
+  const network = await (await loaderOf(precision)).load();
   calls[precision] = () => network.run(input);
 }
+
+// The same bundle, with the loader's choice of a build ignored.
+const { instantiate } = WebAssembly;
+WebAssembly.instantiate = async (module) => ({
+  exports: { ...(await instantiate(module)).exports, net_force_set() {} },
+});
+const usual = await (await loaderOf("fp32")).load();
+WebAssembly.instantiate = instantiate;
+calls.usual = () => usual.run(input);
+
 for (const model of ["portable", "ordinary"]) {
   const session = await ort.InferenceSession.create(await read(`${model}.onnx`), { logSeverityLevel: 3 });
-  const feeds = { x: new ort.Tensor(input, shape) };
+  const feeds = { x: new ort.Tensor(input, usual.inputs[0].shape) };
   calls[model] = async () => (await session.run(feeds)).y.data;
 }
 

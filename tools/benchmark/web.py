@@ -68,15 +68,17 @@ def web_section(_: argparse.Namespace) -> None:
     limits = [_PROBE_ROUNDS * CHAINS * _LANES / seconds["limit"] for seconds in results]
     times = {
         "tropc": "fp32",
+        "tropc, without the split build": "usual",
         "tropc, int16": "int16",
         "tropc, int8": "int8",
         "onnxruntime-web": "portable",
         "onnxruntime-web, ordinary layers": "ordinary",
     }
     rows = [[label, *(microseconds(seconds[key]) for seconds in results)] for label, key in times.items()]
-    rows.append(["Times onnxruntime-web", *(f"{s['portable'] / s['fp32']:.1f}" for s in results)])
-    shares = (w.pairs / s["fp32"] / limit for w, s, limit in zip(STANDARD, results, limits, strict=True))
-    rows.append(["Share of the limit", *(f"{share:.0%}" for share in shares)])
+    for label, key in (("", "fp32"), (", without the split build", "usual")):
+        shares = (w.pairs / s[key] / limit for w, s, limit in zip(STANDARD, results, limits, strict=True))
+        rows.append([f"Times onnxruntime-web{label}", *(f"{s['portable'] / s[key]:.1f}" for s in results)])
+        rows.append([f"Share of the limit{label}", *(f"{share:.0%}" for share in shares)])
     node = subprocess.check_output(["node", "--version"], text=True).strip()
     title = (
         f"Microseconds per call under node {node}, with {PEER}. The limit: {max(limits) / 1e9:.1f} G pairs/s"
