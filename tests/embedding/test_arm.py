@@ -9,10 +9,13 @@ import tropc
 from tests import model_set
 from tests.backends.test_c_api import COMPILERS
 from tests.conftest import require
-from tests.embedding.programs import compile_program, run_contracts, varied_inputs
-from tests.models import parse
-from tropc.runtime import load
+from tests.embedding.programs import compile_program, fine_grained, run_contracts
+from tests.models import normal, parse
+from tropc.backends.audit import audit_library
+from tropc.backends.link import shared_options
+from tropc.backends.targets import TARGETS
 from tropc.runtime.status import Status
+from tropc.runtime.toolchain import zig
 
 OLDEST = {"arm": ("qemu-aarch64", "cortex-a53"), "armv7": ("qemu-arm", "cortex-a8")}
 
@@ -60,13 +63,31 @@ def test_no_pattern_lets_in_an_instruction_of_a_newer_core(build, tmp_path):
     )
 
 
-def test_threads_change_no_bit_on_armv7_even_where_some_meet_denormals(varied, tmp_path):
-    inputs = varied_inputs(batch=3)
-    inputs[0][:, 0, 2, 3] = 1e-40
-    outputs, shared = run_contracts(on_oldest_cpu(varied["armv7"], "armv7", tmp_path), inputs)
-    want = np.concatenate(load(varied["native"])(*inputs), None)
-    np.testing.assert_allclose(np.frombuffer(outputs, np.float32), want, atol=1e-5)
+def test_threads_change_no_bit_on_armv7_where_some_meet_denormals(build, tmp_path):
+    """Each thread repeats its own share on the scalar unit, or does not."""
+    text = """m (float[N,2,12,9] x) => (y) {
+        a = ai.tropc.TropicalConv <window="max", channel="min"> (x, w)  y = Neg (a)
+    }"""
+    w, x = normal(5, 2, 3, 3).round(), normal(2, 2, 12, 9)
+    x[:, :, :5] *= np.float32(1e-40)
+    with fine_grained():
+        bundle = build(parse(text, w=w), "armv7")
+    outputs, shared = run_contracts(on_oldest_cpu(bundle, "armv7", tmp_path), [x])
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
+    want = -(windows[:, None] + w[:, :, None, None]).max((-2, -1)).min(2)
+    assert ((want != 0) & (abs(want) < 1e-38)).any()
+    np.testing.assert_array_equal(np.frombuffer(outputs, np.float32), want.ravel())
     assert shared > 0
+
+
+def test_a_library_avoids_the_address_erratum_of_the_cortex_a53(tmp_path):
+    code = ".balign 4096; .rept 1022; nop; .endr; adrp x0, word; ldr x1, [x1]; ldr x0, [x0, :lo12:word]; ret"
+    (tmp_path / "f.s").write_text(f".type f, %function; f: {code}; .size f, . - f; .data; word: .quad 0\n")
+    subprocess.run([require(COMPILERS["arm"]), "-c", "f.s"], cwd=tmp_path, check=True)
+    zig("ld.lld", *shared_options("f.so", TARGETS["arm"]), "f.o", folder=tmp_path)
+    audit = audit_library((tmp_path / "f.so").read_bytes())
+    assert len(audit.functions["f"].callees) == 1
+    assert audit.is_multiplication_free("f")
 
 
 def test_a_32_bit_cpu_without_neon_gets_a_status(tmp_path):

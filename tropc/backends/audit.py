@@ -17,6 +17,8 @@ CALLS_PARALLEL_FOR = "tropc_call_parallel_for"
 # An fp16 or armv7 bundle asks Linux, once, whether the CPU can run it.
 _DETECTORS, _ASKS_THE_SYSTEM = ("tropc_detect_halves", "tropc_detect_neon"), ("svc", "mrs")
 _PADDING = {("nop", ""), ("nop.w", ""), ("mov", "r8, r8")}
+# The linker moves a load there to avoid an erratum, and then jumps back.
+_DETOUR = "__CortexA53843419_"
 _CALLS = {"call", "blr", "blx"}
 
 
@@ -108,6 +110,8 @@ def _examine(
             destination = int(last, 0) if last[0].isdigit() and "[" not in operands else -1
             if destination in entries:
                 audit.callees.add(entries[destination])
+            elif stretch.function.startswith(_DETOUR) and destination >= 0:
+                continue
             elif destination not in stretch.addresses or any(destination in pool for pool in stretch.pools):
                 audit.unknown[f"{mnemonic} to an unknown place"] += 1
 

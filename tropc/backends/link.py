@@ -14,7 +14,10 @@ def shared_options(library: str, target: Target) -> list[str]:
     """For `ld.lld`. Android also wants what becomes read-only after loading to end with a page."""
     kinds = ("max", "common") if target.system == "android" else ("max",)
     pages = (f"-z{kind}-page-size={target.page_size}" for kind in kinds)
+    # An ADRP at the end of a page can make a Cortex-A53 load from the wrong address.
+    errata = ["--fix-cortex-a53-843419"] * (target.architecture == "aarch64")
     return [
+        *errata,
         "-shared",
         "-Bsymbolic",
         "--no-undefined",
