@@ -96,7 +96,7 @@ def exponential(builder: Builder, x: Value) -> Value:
         for n in range(1, _EXPONENTIAL_STEP_BITS + 1)
     )
     mantissa = builder.elementwise(
-        call("as_float32", reduce(partial(call, "add"), [_B, *parts])), fixed, start, rise
+        call("as_float32", call("add", _B, reduce(partial(call, "add"), parts))), fixed, start, rise
     )
     result = times_power_of_two(builder, mantissa, builder.apply("shift_right", fixed, MANTISSA_BITS))
     return builder.elementwise(call("where", call("equal", _A, _A), _B, _A), x, result)
