@@ -31,7 +31,7 @@ from tropc.version import __version__
 
 
 def _layers(graph: Graph, built: Built) -> list[dict[str, Any]]:
-    layers = describe_layers(graph, built.encoded)
+    layers = describe_layers(graph, built.encoded, built.shortcuts)
     return [
         layer | {"schedule": schedule, "kernels": list(dict.fromkeys(kernels))}
         for layer, schedule, kernels in zip(layers, built.schedules, built.kernels, strict=True)

@@ -7,7 +7,7 @@ from typing import Any
 from tropc.ir.counts import count, multiplies
 from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import FLOAT16, Contraction, Operation
-from tropc.ir.work import pairs_of_layers, work_of_layers
+from tropc.ir.work import Shortcuts, pairs_of_layers, work_of_layers
 from tropc.runtime.manifest import Tensor
 
 
@@ -54,7 +54,8 @@ def _describe_layer(ops: Sequence[Operation]) -> dict[str, Any]:
     }
 
 
-def describe_layers(graph: Graph, encoded: Graph) -> list[dict[str, Any]]:
+def describe_layers(graph: Graph, encoded: Graph, shortcuts: Shortcuts | None = None) -> list[dict[str, Any]]:
     """`encoded` is the graph with its operands as the kernels take them."""
-    layers = zip(graph.layers(), work_of_layers(graph, encoded), pairs_of_layers(graph, encoded), strict=True)
+    forms = graph, encoded, shortcuts or {}
+    layers = zip(graph.layers(), work_of_layers(*forms), pairs_of_layers(*forms), strict=True)
     return [_describe_layer(ops) | {"work": work, "pairs": dict(pairs)} for ops, work, pairs in layers]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import onnx
 import pytest
 import unicorn
@@ -11,6 +12,7 @@ from tests import model_set
 from tests.models import normal, parse
 from tropc.profiling.classes import CLASSIFIERS, class_of
 from tropc.profiling.instructions import count_instructions
+from tropc.profiling.tables import compiled_counts
 from tropc.runtime import tracing
 from tropc.runtime.manifest import read_file, read_manifest
 
@@ -93,6 +95,27 @@ def test_each_integer_layer_is_charged_for_its_own_work(side_by_side):
         assert counted <= executed <= 1.2 * counted
     assert layers["ordinary"]["lanes"]["multiply"] == layers["ordinary"]["counts"]["multiply"]
     assert [name for name, layer in layers.items() if layer["instructions"]["multiply"]] == ["ordinary"]
+
+
+def test_work_that_a_stencil_leaves_out_is_not_counted_as_compiled(build):
+    radius = np.hypot(*np.mgrid[-3:4, -3:4])
+    windows = {
+        "box": np.zeros((15, 15)),
+        "disk": np.where(radius <= 3, 0, -np.inf),
+        "ring": np.where(np.round(radius) == 3, normal(7, 7), -np.inf),
+    }
+    nodes = (f'[{n}] {n}_y = ai.tropc.TropicalConv <window="max", channel="max"> (x, {n})' for n in windows)
+    model = parse(
+        f"m (float[1,1,70,70] x) => (float box_y, float disk_y, float ring_y) {{ {' '.join(nodes)} }}",
+        **{name: np.float32(window)[None, None] for name, window in windows.items()},
+    )
+    (profile,) = tropc.profile(build(model, "arm"), device="emulator")["bundles"]
+    for layer in profile["layers"]:
+        counts = compiled_counts(layer)
+        for kind in ("add", "compare"):
+            assert counts[kind] <= layer["lanes"][kind] <= 1.25 * counts[kind] < layer["counts"][kind]
+        assert layer["pairs"]["float32"] <= max(counts.values())
+    assert compiled_counts(profile["layers"][2])["add"] == 64 * 64 * np.isfinite(windows["ring"]).sum()
 
 
 @pytest.mark.parametrize("target", ["arm", "armv7", "cortex-m"])

@@ -18,11 +18,13 @@ from tropc.backends.targets import InstructionSet, Target
 from tropc.errors import TropcError
 from tropc.ir.graph import Graph
 from tropc.ir.program import Kernel, Layer, Program, kernels_of
+from tropc.ir.work import Shortcuts
 from tropc.passes.lower import lower
 from tropc.passes.pack_constants import Constants, pack_constants
 from tropc.passes.partition import Sharing, partition
 from tropc.passes.plan_memory import Arena, plan_memory
 from tropc.passes.sample_blocks import MOST_GROWTH, in_blocks
+from tropc.passes.stencil_work import stencil_windows
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 from tropc.runtime.toolchain import write_blob
@@ -44,6 +46,7 @@ class Built:
     vector_bytes: list[int]  # of each instruction set
     copies_outputs: bool
     footprint: dict[str, int] | None = None
+    shortcuts: Shortcuts | None = None
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,7 @@ def build_for_cpu(
         audit=audit,
         footprint=footprint(job, libraries[0], audit) if target.unit.core else None,
         encoded=first.encoded,
+        shortcuts=stencil_windows(first.encoded, first.program, target.unit),
         copies_outputs=bool(first.program.closing.steps),
         vector_bytes=[each.unit.bytes for each in target.instruction_sets],
     )

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,17 @@ Groups = list[list[Operation]]
 _View = Reshape | Transpose | Restride
 # Along a chain of skip connections, the list would grow with the depth.
 _MOST_CANDIDATES = 8
+
+
+class Windows(NamedTuple):
+    """What all the windows of a tropical operation take, before its channels are reduced."""
+
+    adds: int
+    compares: int
+
+
+# By encoded operation, for those whose kernels depart from the operator's formulas.
+Shortcuts = Mapping[Operation, Windows]
 
 
 def _bytes_read(value: Value, ops: Sequence[Operation]) -> int:
@@ -104,20 +115,44 @@ def _each_layer(graph: Graph, groups: Groups, *, ordinary: bool = False) -> list
     return [_work(ops, users, count_by_type(ops)) for ops in groups]
 
 
-def _operand_types(graph: Graph, encoded: Graph) -> dict[Operation, np.dtype]:
+def _encoded_twins(graph: Graph, encoded: Graph) -> dict[Contraction, Contraction]:
     plain, coded = (
         [op for op in each.operations if isinstance(op, Contraction)] for each in (graph, encoded)
     )
-    return {op: twin.arithmetic.packed or twin.x.dtype for op, twin in zip(plain, coded, strict=True)}
+    return dict(zip(plain, coded, strict=True))
 
 
-def pairs_of_layers(graph: Graph, encoded: Graph) -> list[Counter[str]]:
-    """By type, how often each layer adds a weight and takes a min or max."""
-    types = _operand_types(graph, encoded)
+def _operand_types(graph: Graph, encoded: Graph) -> dict[Operation, np.dtype]:
+    return {op: twin.arithmetic.packed or twin.x.dtype for op, twin in _encoded_twins(graph, encoded).items()}
+
+
+def _spared(graph: Graph, encoded: Graph, shortcuts: Shortcuts) -> dict[Operation, Windows]:
+    spared: dict[Operation, Windows] = {}
+    for op, twin in _encoded_twins(graph, encoded).items():
+        if done := shortcuts.get(twin):
+            count = op.output.size * op.channels
+            spared[op] = Windows(count * op.taps - done.adds, count * (op.taps - 1) - done.compares)
+    return spared
+
+
+def _compiled_counts(
+    ops: Sequence[Operation], types: Mapping[Operation, np.dtype], spared: Mapping[Operation, Windows]
+) -> dict[str, dict[str, int]]:
+    counts = count_by_type(ops, types)
+    for op in filter(spared.__contains__, ops):
+        counts[types[op].name]["add"] -= spared[op].adds
+        counts[types[op].name]["compare"] -= spared[op].compares
+    return counts
+
+
+def pairs_of_layers(graph: Graph, encoded: Graph, shortcuts: Shortcuts) -> list[Counter[str]]:
+    """By type, how often each layer adds a weight and takes a min or max. Either alone is half a pair."""
+    types, spared = _operand_types(graph, encoded), _spared(graph, encoded, shortcuts)
     pairs = [Counter[str]() for _ in graph.layers()]
     for op, number in zip(graph.operations, graph.layer_numbers(graph.operations), strict=True):
         if isinstance(op, Contraction) and op.arithmetic.combine == "add":
-            pairs[number][types[op].name] += op.output.size * op.channels * op.taps
+            terms = op.output.size * op.channels * op.taps
+            pairs[number][types[op].name] += terms - sum(spared.get(op, ())) // 2
     return pairs
 
 
@@ -141,14 +176,15 @@ def peak_tensor_bytes(graph: Graph) -> int:
     return int(alive.max(initial=0))
 
 
-def work_of_layers(graph: Graph, encoded: Graph) -> list[dict[str, Work]]:
+def work_of_layers(graph: Graph, encoded: Graph, shortcuts: Shortcuts) -> list[dict[str, Work]]:
     """For each of the graph's layers. `encoded` is the graph with its operands as the kernels take them."""
     layers, written, types = graph.layers(), graph.written or graph, _operand_types(graph, encoded)
     as_written, users = _grouped_like(layers, written), encoded.users()
+    spared = _spared(graph, encoded, shortcuts)
     views = {
         "written": _each_layer(written, as_written),
         "compiled": [
-            _work(kernel_ops, users, count_by_type(ops, types))
+            _work(kernel_ops, users, _compiled_counts(ops, types, spared))
             for ops, kernel_ops in zip(layers, _grouped_like(layers, encoded), strict=True)
         ],
         "ordinary": _each_layer(written, as_written, ordinary=True),

@@ -9,7 +9,7 @@ from tropc.formatting import format_bytes, format_count
 from tropc.ir.counts import KINDS, over_types
 from tropc.profiling import tables
 from tropc.profiling.fields import CLASSES, PARTS, Report
-from tropc.profiling.tables import dig
+from tropc.profiling.tables import compiled_counts, dig
 
 # The sizes of a bar's parts, by the names of their colours; or None where there is no figure.
 Parts = Mapping[str, float] | None
@@ -101,7 +101,7 @@ def _columns(rows: Sequence[Report], nodes: Sequence[str], *, arithmetic_alone: 
     yield from _column("Time", "measured", names, tables.seconds, list(map(_time_parts, rows)))
     metered = [row.get("energy") and {"metered": max(0, row["energy"]["joules"])} for row in rows]
     yield from _column("Metered energy", "measured", {"metered": "above idle"}, tables.joules, metered)
-    yield from _operations([row["counts"] for row in rows])
+    yield from _operations(list(map(compiled_counts, rows)))
     executed = [row["instructions"] for row in rows]
     yield from _column("Instructions", "emulated", {name: name for name in CLASSES}, format_count, executed)
     estimates = {node: [dig(row, "estimated_energy", node, "compiled") for row in rows] for node in nodes}
@@ -170,8 +170,8 @@ def headlines(profile: Report) -> Iterator[tuple[str, str, str]]:
         yield "Of add+max limit", "measured", tables.percent(profile["limit_share"])
     if profile["energy"]:
         yield "Metered energy", "measured", tables.measured_energy(profile["energy"])
-    yield "Operations", "counted", format_count(sum(profile["counts"].values()))
-    yield "Multiplies", "counted", format_count(profile["counts"]["multiply"])
+    yield "Operations", "counted", format_count(sum(compiled_counts(profile).values()))
+    yield "Multiplies", "counted", format_count(compiled_counts(profile)["multiply"])
     if profile["instructions"]:
         yield "Multiply instructions", "emulated", format_count(profile["instructions"]["multiply"])
     for node, views in (profile["estimated_energy"] or {}).items():

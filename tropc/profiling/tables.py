@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tropc.formatting import format_bytes, format_count, scaled
-from tropc.ir.counts import KINDS
+from tropc.ir.counts import KINDS, over_types
 from tropc.profiling.fields import ARITHMETIC, CLASSES, PARTS, VIEWS, Report
 from tropc.profiling.prices import INSTRUCTION, LARGER, MEMORY, TYPES
 
@@ -54,6 +54,11 @@ def _counts(counts: Report | None, keys: Sequence[str]) -> list[str]:
     return [_shown(dig(counts, key), format_count) for key in keys]
 
 
+def compiled_counts(row: Report) -> dict[str, int]:
+    """Of a layer or a bundle. Its `counts` follow the operators' formulas, which a kernel may undercut."""
+    return over_types(row["work"]["compiled"]["operations"]) if row["work"] else row["counts"]
+
+
 def views_in(fields: Report) -> dict[str, str]:
     return {view: label for view, label in VIEWS.items() if view in fields}
 
@@ -72,7 +77,7 @@ def _compiled(layer: Report) -> list[str]:
     by_type = dig(work, "operations") or {}
     return [
         *(layer["name"], layer["op"], max(by_type, key=lambda t: sum(by_type[t].values()), default="")),
-        *_counts(layer["counts"], KINDS),
+        *_counts(compiled_counts(layer), KINDS),
         format_bytes((work or layer)["weight_bytes"]),
     ]
 
@@ -120,7 +125,10 @@ def instructions(profile: Report) -> Table:
 
 def lanes(profile: Report) -> Table:
     rows = [
-        [layer["name"], *(f"{layer['lanes'][kind]:,} / {layer['counts'][kind]:,}" for kind in ARITHMETIC)]
+        [
+            layer["name"],
+            *(f"{layer['lanes'][kind]:,} / {compiled_counts(layer)[kind]:,}" for kind in ARITHMETIC),
+        ]
         for layer in _with_total(profile)
         if layer["lanes"]
     ]
@@ -219,7 +227,7 @@ def measured_energy(energy: Report) -> str:
 
 def side_by_side(report: Report) -> Iterator[Table]:
     def counted(each: Report) -> list[str]:
-        counts = sum(each["counts"].values()), each["counts"]["multiply"]
+        counts = sum(compiled_counts(each).values()), compiled_counts(each)["multiply"]
         sizes = each["weight_bytes"], each["arena_bytes"]
         return [each["bundle"], each["precision"], *map(format_count, counts), *map(format_bytes, sizes)]
 
