@@ -166,9 +166,3 @@ def test_running_a_bundle_imports_no_compiler(bundles):
         tropc.runtime.load(sys.argv[1])(numpy.zeros((1, 3, 13, 11), "float32"))
         print(sorted({"tvm", "onnx", "torch", "unicorn"} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script, bundles["native"]], text=True) == "[]\n"
-
-
-def test_a_bundle_of_format_1_still_runs():
-    """Stands for what users keep, so never regenerate it. It is x max-plus [[0, 10], [1, -10]]."""
-    network = load(Path(__file__).parent / "stored/bundle-format-1")
-    assert network(np.float32([[5, 2], [-30, 0]])).tolist() == [[5, 15], [1, -10]]

@@ -130,11 +130,11 @@ def read_manifest(folder: str | PathLike[str]) -> Manifest:
     # The sizes here decide how much memory the library is handed, so they must be the compiler's own.
     if fields.pop("checksum", None) != _checksum(fields):
         raise DamagedFileError(f"{path} was edited or damaged. Compile the model again.")
-    del fields["format"], fields["format_version"]
     for side in ("inputs", "outputs"):
         fields[side] = [Tensor(**tensor) for tensor in fields[side]]
     fields.setdefault("libraries", [f"lib{fields['name']}.so"])
-    return Manifest(**fields)
+    # A later compiler may add fields without changing the version.
+    return Manifest(**{key: value for key, value in fields.items() if key in Manifest.__dataclass_fields__})
 
 
 def read_file(folder: str | PathLike[str], name: str) -> bytes:
