@@ -74,6 +74,23 @@ def test_inputs_go_in_order_or_by_name_and_results_stay(lookup):
     assert single == [[7, 8, 9], [8], [-7, -8, -9]]
 
 
+def test_results_can_fill_the_callers_arrays(lookup):
+    script = """
+        const net = await load();
+        const arrays = [Float32Array.of(1, 2, 3), BigInt64Array.of(1n), Float32Array.of(10, 20, 30)];
+        const kept = [3, 1, 3].map((length) => new Float32Array(length));
+        const wrong = [kept.slice(0, 2), [kept[0], kept[0], kept[2]]];
+        const messages = await Promise.all(wrong.map((each) => refusal(() => net.runInto(each, ...arrays))));
+        return [net.runInto(kept, ...arrays)[0] === kept[0], kept.map((y) => [...y]), ...messages];
+    """
+    assert in_node(lookup, script) == [
+        True,
+        [[11, 22, 33], [20], [-10, -20, -30]],
+        'output "n" is Undefined, but the model takes Float32Array.',
+        'output "g" needs room for 1 values, not 3',
+    ]
+
+
 def test_wrong_inputs_are_refused_and_the_network_lives_on(lookup):
     *messages, status, afterwards = in_node(
         lookup,

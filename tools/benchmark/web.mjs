@@ -21,6 +21,8 @@ const loaderOf = (precision) => import(pathToFileURL(join(folder, precision, "ne
 for (const precision of ["fp32", "int16", "int8"]) {
   const network = await (await loaderOf(precision)).load();
   calls[precision] = () => network.run(input);
+  const result = network.run(input);
+  if (precision === "fp32") calls.into = () => network.runInto(result, input);
 }
 
 // The same bundle, with the loader's choice of a build ignored.

@@ -68,6 +68,7 @@ def web_section(_: argparse.Namespace) -> None:
     limits = [_PROBE_ROUNDS * CHAINS * _LANES / seconds["limit"] for seconds in results]
     times = {
         "tropc": "fp32",
+        "tropc, with runInto": "into",
         "tropc, without the split build": "usual",
         "tropc, int16": "int16",
         "tropc, int8": "int8",
