@@ -41,20 +41,27 @@ def test_the_estimate_of_a_layer_follows_from_the_published_prices(save):
     outputs = 32**3
     pairs, words = outputs * 32 * 9, (2 * outputs + 32 * 32 * 9) / 2  # both lie in the megabyte
     steps = 2 * pairs - outputs
-    assert [steps * 0.9, words * 100, steps / 4 * 70] == picojoules(estimates["45 nm"]["compiled"])
-    assert [steps * 0.38, words * 14, steps / 4 * 30] == picojoules(estimates["7 nm"]["compiled"])
-    ordinary = [pairs * 3.7 + (pairs - outputs) * 0.9, words * 100, pairs / 4 * 70]
+    assert [steps * 0.9, words * 100, (steps / 4 + words / 2) * 70] == picojoules(
+        estimates["45 nm"]["compiled"]
+    )
+    assert [steps * 0.38, words * 14, (steps / 4 + words / 2) * 30] == picojoules(
+        estimates["7 nm"]["compiled"]
+    )
+    ordinary = [pairs * 3.7 + (pairs - outputs) * 0.9, words * 100, (pairs / 4 + words / 2) * 70]
     assert ordinary == picojoules(estimates["45 nm"]["ordinary"])
     assert estimates["45 nm"]["ordinary"]["joules"] == pytest.approx(sum(ordinary) * 1e-12)
 
 
 def test_narrow_numbers_take_fewer_instructions_and_their_wide_sums_none():
     nothing = dict.fromkeys(("add", "compare", "multiply"), 0)
-    assert modelled_instructions({"int8": nothing | {"add": 160, "compare": 160}}, 16) == 20
-    assert (
-        modelled_instructions({"int8": nothing | {"multiply": 160}, "int32": nothing | {"add": 164}}, 16)
-        == 11
-    )
+    tropical = {"int8": nothing | {"add": 160, "compare": 160}}
+    ordinary = {"int8": nothing | {"multiply": 160}, "int32": nothing | {"add": 164}}
+    assert modelled_instructions({"operations": tropical, "moved_bytes": 0}, 16) == 20
+    assert modelled_instructions({"operations": ordinary, "moved_bytes": 0}, 16) == 11
+
+
+def test_a_copy_takes_its_loads_and_stores():
+    assert modelled_instructions({"operations": {}, "moved_bytes": 160}, 16) == 10
 
 
 def test_a_users_table_replaces_every_price(hostile, table):
@@ -65,7 +72,7 @@ def test_a_users_table_replaces_every_price(hostile, table):
     assert picojoules(first["estimated_energy"]["mine"]["compiled"]) == [
         32 + 24,
         8 * 80 + 8 * 8,
-        56 / 4 * 100,
+        (56 / 4 + 128 / 16) * 100,
     ]
     executed = [320 + 24, 8 * 80 + 8 * 8, 100 * sum(second["instructions"].values())]
     assert executed == picojoules(second["estimated_energy"]["mine"]["executed"])

@@ -15,6 +15,7 @@ from tests.profiling.conftest import HOSTILE
 from tropc.cli import output, profile_output
 from tropc.formatting import printable, scaled
 from tropc.inspection import with_energy
+from tropc.profiling import charts, tables
 from tropc.profiling.prices import read_prices
 from tropc.runtime.manifest import read_manifest
 
@@ -101,6 +102,17 @@ def test_the_terminal_shows_names_as_text_and_every_assumption(written, capsys):
     ):
         assert expected in printed
     assert "\x1b" not in printed
+
+
+def test_a_comparison_shows_the_estimate_as_executed_beside_the_modelled_one(written):
+    report, folder = written
+    views = report["bundles"][0]["estimated_energy"]["45 nm"]
+    figures = [tables.joules(views[view]["joules"]) for view in ("compiled", "executed")]
+    (new, old), columns = list(tables.side_by_side(report))[1].rows, charts.side_by_side(report).columns
+    assert set(figures) <= set(new) & {column.bars[0].text for column in columns}
+    assert set(old[1:]) == {tables.MISSING}
+    ratio = views["executed"]["instruction_joules"] / views["compiled"]["instruction_joules"]
+    assert any(f"ran {ratio:.1f} times" in text for text in Page(folder / "page.html").texts)
 
 
 def test_a_released_bundle_gets_what_it_can_and_says_what_is_missing(written, released, capsys):

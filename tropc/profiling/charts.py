@@ -8,7 +8,7 @@ from typing import Any
 from tropc.formatting import format_bytes, format_count
 from tropc.ir.counts import KINDS, over_types
 from tropc.profiling import tables
-from tropc.profiling.fields import CLASSES, PARTS, Report
+from tropc.profiling.fields import CLASSES, PARTS, VIEWS, Report
 from tropc.profiling.tables import compiled_counts, dig
 
 # The sizes of a bar's parts, by the names of their colours; or None where there is no figure.
@@ -115,11 +115,13 @@ def side_by_side(report: Report) -> Chart:
         return " · ".join([profile["precision"], profile["target"], *vectors])
 
     bundles, nodes = report["bundles"], list(report["energy_model"]["nodes"])
-    return Chart(
-        "Side by side",
-        [(each["bundle"], detail(each)) for each in bundles],
-        list(_columns(bundles, nodes, arithmetic_alone=True)),
-    )
+    # One node shows how far the two estimates lie apart. The tables have the others.
+    executed = [dig(each, "estimated_energy", nodes[0], "executed") for each in bundles]
+    columns = [
+        *_columns(bundles, nodes, arithmetic_alone=True),
+        *_estimates({f"{nodes[0]}, {VIEWS['executed']}": executed}, arithmetic_alone=False),
+    ]
+    return Chart("Side by side", [(each["bundle"], detail(each)) for each in bundles], columns)
 
 
 def _layers(profile: Report) -> Chart:
@@ -175,4 +177,5 @@ def headlines(profile: Report) -> Iterator[tuple[str, str, str]]:
     if profile["instructions"]:
         yield "Multiply instructions", "emulated", format_count(profile["instructions"]["multiply"])
     for node, views in (profile["estimated_energy"] or {}).items():
-        yield f"Energy, {node}", "estimated", tables.joules(views["compiled"]["joules"])
+        for view in tables.estimated_views([profile]):
+            yield f"Energy, {node}, {VIEWS[view]}", "estimated", tables.joules(views[view]["joules"])

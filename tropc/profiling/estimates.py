@@ -20,7 +20,8 @@ _METHOD = [
     "come from the smallest memory that holds all of the model's, and the rest from the smallest that "
     "holds it.",
     "Instruction overhead: the operations fill whole vectors, a multiply and an add share one instruction, "
-    "and loads, stores and loops take none. Only 'as executed' has the emulator's count in place of this.",
+    "each vector that is moved takes one, and loops, reloads and packing take none. That is a floor. "
+    "Only 'as executed' has the emulator's count in place of it.",
     "Leakage, clocks and the rest of the device are left out, so a meter reads more.",
 ]
 
@@ -34,8 +35,9 @@ def summed(parts: Iterable[Any]) -> Any:
     return {key: summed(part[key] for part in parts if key in part) for key in keys}
 
 
-def modelled_instructions(operations: Mapping[str, Mapping[str, int]], vector_bytes: int) -> float:
-    fusable, instructions = sum(kinds["multiply"] for kinds in operations.values()), 0.0
+def modelled_instructions(work: Report, vector_bytes: int) -> float:
+    operations, instructions = work["operations"], work["moved_bytes"] / vector_bytes
+    fusable = sum(kinds["multiply"] for kinds in operations.values())
     # Products of narrow integers are summed in wide ones, by the same instruction.
     for dtype in sorted(operations, key=lambda dtype: -np.dtype(dtype).itemsize):
         fused = min(fusable, operations[dtype]["add"])
@@ -74,8 +76,7 @@ def with_estimates(layers: Sequence[Report], vector_bytes: int, prices: Prices) 
             return _joules(works[view], instructions, total[view]["weight_bytes"], prices, node)
 
         views = {
-            view: priced(view, modelled_instructions(work["operations"], vector_bytes))
-            for view, work in works.items()
+            view: priced(view, modelled_instructions(work, vector_bytes)) for view, work in works.items()
         }
         if layer.get("instructions"):
             views["executed"] = priced("compiled", sum(layer["instructions"].values()))

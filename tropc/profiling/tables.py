@@ -9,6 +9,7 @@ import numpy as np
 
 from tropc.formatting import format_bytes, format_count, scaled
 from tropc.ir.counts import KINDS, over_types
+from tropc.profiling.estimates import modelled_instructions
 from tropc.profiling.fields import ARITHMETIC, CLASSES, PARTS, VIEWS, Report
 from tropc.profiling.prices import INSTRUCTION, LARGER, MEMORY, TYPES
 
@@ -225,6 +226,11 @@ def measured_energy(energy: Report) -> str:
     return f"{joules(energy['joules'])} ± {scaled(energy['uncertainty_joules'], 'J', energy['joules'])}"
 
 
+def estimated_views(profiles: Sequence[Report]) -> list[str]:
+    """Those to compare bundles by. The modelled instructions alone would flatter some more than others."""
+    return ["compiled", *["executed"] * any(each["instructions"] and each["work"] for each in profiles)]
+
+
 def side_by_side(report: Report) -> Iterator[Table]:
     def counted(each: Report) -> list[str]:
         counts = sum(compiled_counts(each).values()), compiled_counts(each)["multiply"]
@@ -232,14 +238,19 @@ def side_by_side(report: Report) -> Iterator[Table]:
         return [each["bundle"], each["precision"], *map(format_count, counts), *map(format_bytes, sizes)]
 
     def spent(each: Report) -> list[str]:
-        estimated = (joules(dig(each, "estimated_energy", node, "compiled", "joules")) for node in nodes)
+        estimated = (joules(dig(each, "estimated_energy", *column, "joules")) for column in columns)
         time = seconds(dig(each, "time", "median_seconds"))
         return [each["bundle"], time, _shown(each["energy"], measured_energy), *estimated]
 
     bundles, nodes = report["bundles"], list(report["energy_model"]["nodes"])
+    columns = [(node, view) for view in estimated_views(bundles) for node in nodes]
     figures = ["operations", "multiplies", "weights", "arena"]
     yield Table("Side by side", ["bundle", "precision"], figures, list(map(counted, bundles)))
-    figures = ["measured\ntime", "measured\nenergy", *(f"estimated\n{node}" for node in nodes)]
+    figures = [
+        "measured\ntime",
+        "measured\nenergy",
+        *(f"estimated\n{node}\n{VIEWS[v]}" for node, v in columns),
+    ]
     title = f"Median time for {samples(bundles[0]['batch'])}, and energy for one"
     yield Table(title, ["bundle"], figures, list(map(spent, bundles)))
 
@@ -299,6 +310,14 @@ def _timing(label: str, timing: Report) -> str:
     return f"{label}: median {median}, 90% within {p90}, 99% within {p99} ({timing['runs']:,} runs)"
 
 
+def _executed_over_modelled(profile: Report) -> float | None:
+    if not (profile["instructions"] and profile["work"]):
+        return None
+    works = (layer["work"]["compiled"] for layer in profile["layers"] if layer["work"])
+    modelled = sum(modelled_instructions(work, profile["estimated_vector_bytes"]) for work in works)
+    return sum(profile["instructions"].values()) / modelled if modelled else None
+
+
 def sentences(profile: Report) -> Iterator[str]:
     for key, label in (("time", "Whole model"), ("time_from_host", "From Python, with NumPy arrays")):
         if profile[key]:
@@ -308,6 +327,11 @@ def sentences(profile: Report) -> Iterator[str]:
         share = profile["limit_share"]
         yield f"One core's measured add+max limit: {rates}." + (
             f" Reached: {percent(share)}." if share else ""
+        )
+    if ratio := _executed_over_modelled(profile):
+        yield (
+            f"The emulator ran {ratio:.1f} times the instructions that the estimate as compiled assumes. "
+            "Compare bundles as executed, and the forms of one model as compiled."
         )
     if energy := profile["energy"]:
         yield (
