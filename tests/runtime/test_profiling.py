@@ -129,3 +129,14 @@ def test_a_gpu_profile_holds_the_kernels_of_its_batch_and_energy_per_sample(chai
     assert 0 < time["median_seconds"] <= time["p90_seconds"] <= time["p99_seconds"]
     assert result["energy"]["joules"] == pytest.approx(0.5, rel=0.01)
     assert not [note for note in result["notes"] if "measured" in note]
+
+
+def test_a_gpu_keeps_its_times_where_no_meter_has_its_packages(chain, monkeypatch):
+    network = load(chain, device="emulator")
+    network.device = "local"
+    monkeypatch.setattr("tropc.profiling.report.load", lambda *_: network)
+    for module in ("pynvml", "tropc.runtime.bench"):
+        monkeypatch.setitem(sys.modules, module, None)
+    (result,) = tropc.profile(chain, seconds=0.001)["bundles"]
+    assert (result["energy"], bool(result["time"])) == (None, True)
+    assert "nvidia-ml-py" in result["notes"][0]

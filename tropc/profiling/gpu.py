@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from tropc.errors import TropcError
 from tropc.profiling.draft import Draft
 from tropc.runtime.cuda.dlpack import GpuArray
 from tropc.runtime.cuda.driver import Gpu
@@ -40,9 +41,12 @@ def _energy(gpu: Gpu, launch: Callable[[], None], batch: int, timing: Timing) ->
             with nvml_counter(gpu.driver.bus_id(gpu.number)) as counter:
                 return measure_energy(counter, burst)
         except NoMeterError as error:
-            from tropc.runtime.bench import board_energy
+            try:
+                from tropc.runtime.bench import board_energy
 
-            return board_energy(burst, error)
+                return board_energy(burst, error)
+            except (ModuleNotFoundError, TropcError) as obstacle:  # the times need no runner
+                raise NoMeterError(f"{error}. A board's meter cannot be read either: {obstacle}") from None
 
 
 def measure_on_gpu(draft: Draft, network: CudaNetwork, inputs: list[np.ndarray], seconds: float) -> None:
