@@ -171,6 +171,9 @@ def test_a_file_replaces_only_an_earlier_report(released, tmp_path, option):
         ({"device": "phone"}, "--device"),
         ({"html": "same", "csv": "./same"}, "a file of its own"),
         ({"energy_table": "absent.toml"}, "cannot read"),
+        ({"energy_table": {"nodes": {}}}, "--energy-table takes the path"),
+        ({"html": True}, "--html takes the path"),
+        ({"csv": "a\0"}, "--csv takes the path"),
     ],
 )
 def test_wrong_options_are_refused(released, options, message):

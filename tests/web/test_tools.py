@@ -1,5 +1,6 @@
 """tropc's own commands on a wasm bundle, its static library, and what the target refuses."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -54,6 +55,22 @@ def test_profile_times_each_layer():
     times = {layer["name"]: layer["seconds"] for layer in profile["layers"]}
     assert {"ordinary", "tropical", "dense"} <= times.keys()
     assert times["ordinary"] > 0
+
+
+def test_profile_runs_the_whole_batch_and_says_what_it_could_not_do(monkeypatch):
+    ticks = itertools.count()
+
+    def one_sample_in_seven_stalls(self, runs, calls, layers):
+        if (calls, layers) != (1, self.layers):
+            return np.full((runs, calls), 1e-6 * layers)
+        return np.array([[1.0 if next(ticks) % 7 == 6 else 1e-3] for _ in range(runs)])
+
+    monkeypatch.setattr("tropc.profiling.web._Stopwatch._seconds", one_sample_in_seven_stalls)
+    options = {"batch": 7, "threads": 2, "core": 0, "seconds": 0.001}
+    (profile,) = tropc.profile(model_set.MIXED.bundle("wasm"), **options)["bundles"]
+    assert profile["threads"] == 1
+    assert all(words in " ".join(profile["notes"]) for words in ("1 of the 2 threads", "--core"))
+    assert profile["time"]["median_seconds"] == pytest.approx(1.006)
 
 
 def test_two_static_libraries_link_into_one_c_program(build, tmp_path):

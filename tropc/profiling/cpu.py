@@ -52,8 +52,7 @@ def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
     turns = int(np.clip(seconds / max(_RUNS_IN_A_TURN * one_run, 1e-9), 1, _MOST_TURNS))
     times = [(bench.time_model(seconds / turns), bench.time_layers(seconds / turns)) for _ in range(turns)]
     whole, by_layer = zip(*times, strict=True)
-    if bench.threads < draft.profile["threads"]:
-        draft.note(f"It ran on {bench.threads} of the {draft.profile['threads']} threads asked for.")
+    draft.ran_on(bench.threads)
     if not bench.machine.pinned:
         draft.note("The device does not let programs choose their cores, so its times may be those of any.")
     if bench.instruction_set not in draft.manifest.instruction_sets and not draft.is_cuda:
@@ -65,7 +64,6 @@ def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
     draft.profile.update(
         machine=machine,
         instruction_set=bench.instruction_set,
-        threads=bench.threads,
         time=asdict(summary(np.concatenate(whole).tolist())),
     )
     if by_layer[0] is not None:

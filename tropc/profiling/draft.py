@@ -67,6 +67,11 @@ class Draft:
         """Because of the bundle's age."""
         self._lacking.append(figure)
 
+    def ran_on(self, threads: int) -> None:
+        if threads < self.profile["threads"]:
+            self.note(f"It ran on {threads} of the {self.profile['threads']} threads asked for.")
+        self.profile["threads"] = threads
+
     def add_layer_times(self, seconds: np.ndarray) -> None:
         """A row for each run, and a column for each of `layers`."""
         for layer, runs in zip(self.layers, seconds.T, strict=True):

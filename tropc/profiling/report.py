@@ -110,6 +110,8 @@ class _Subject:
             from tropc.profiling.web import measure_in_wasmtime
 
             measure_in_wasmtime(draft, self._library, _inputs(draft.manifest, 1), self._options.seconds)
+        if self._options.core is not None and not self._bench:
+            draft.note("--core had no effect: only a CPU's machine code is pinned.")
         if network:
             timing = time_calls(lambda: network.run(self._inputs), self._options.seconds)
             draft.profile["time_from_host"] = asdict(timing)
@@ -155,6 +157,9 @@ def profile(
     ]
     if not folders or not all(isinstance(folder, str | PathLike) for folder in folders):
         raise TropcError("profile takes the folders of one or more bundles, as `tropc.compile` wrote them")
+    for option, path in (("--energy-table", energy_table), ("--html", html), ("--csv", csv)):
+        if path is not None and (not isinstance(path, str | PathLike) or "\0" in str(path)):
+            raise TropcError(f"{option} takes the path of a file, not {path!r}")
     options, prices = _Options(device, batch, threads, core, seconds, instructions), read_prices(energy_table)
     files = destinations(html=html, csv=csv)
     subjects = [_Subject(folder, options, prices) for folder in folders]

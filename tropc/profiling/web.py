@@ -1,6 +1,6 @@
 """Time a wasm bundle in wasmtime. A second module calls it and reads the clock, so no time is Python's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -63,18 +63,30 @@ class _Stopwatch:
         self._time(self._model.store, *self._places, runs, calls, layers)
         return np.diff(self._stamps.view(np.int64)[: runs * calls + 1]).reshape(runs, calls) / 1e9
 
-    def time(self, calls: int, layers: int, seconds: float) -> np.ndarray:
-        """A row for each run, with the seconds of each call."""
-        runs = min(_MOST_RUNS_AT_ONCE, 1 + int(_SECONDS_AT_ONCE / self._seconds(1, calls, layers).sum()))
-        times = np.concatenate(repeated(lambda: self._seconds(runs, calls, layers), seconds))
-        return np.maximum(times - np.median(self._seconds(_MOST_RUNS_AT_ONCE, 1, 0)), 0)
+    def timer(self, calls: int, layers: int, batch: int = 1) -> Callable[[], np.ndarray]:
+        """It gives a few runs, with the seconds of each call in a row. A batch runs sample by sample."""
+        clock = np.median(self._seconds(_MOST_RUNS_AT_ONCE, 1, 0))
+        most = min(_MOST_RUNS_AT_ONCE, 1 + int(_SECONDS_AT_ONCE / self._seconds(1, calls, layers).sum()))
+        samples = max(1, most // batch) * batch
+
+        def some_runs() -> np.ndarray:
+            parts = [self._seconds(min(most, samples - n), calls, layers) for n in range(0, samples, most)]
+            return np.maximum(np.concatenate(parts) - clock, 0).reshape(-1, batch, calls).sum(1)
+
+        return some_runs
 
 
 def measure_in_wasmtime(draft: Draft, library: bytes, inputs: Sequence[np.ndarray], seconds: float) -> None:
-    """`inputs` hold one sample. A batch runs sample by sample, and so takes that many times as long."""
+    """`inputs` hold one sample."""
     stopwatch = _Stopwatch(draft.manifest, library, inputs)
-    whole = stopwatch.time(1, stopwatch.layers, seconds)[:, 0] * draft.profile["batch"]
-    draft.profile["time"] = asdict(summary(whole.tolist()))
-    draft.add_layer_times(stopwatch.time(stopwatch.layers, 1, seconds))
-    draft.note("Timed in wasmtime, on one thread. A browser's engine differs.")
+    timers = (
+        stopwatch.timer(1, stopwatch.layers, draft.profile["batch"]),
+        stopwatch.timer(stopwatch.layers, 1),
+    )
+    turns = repeated(lambda: [timer() for timer in timers], len(timers) * seconds)
+    whole, by_layer = map(np.concatenate, zip(*turns, strict=True))
+    draft.profile["time"] = asdict(summary(whole[:, 0].tolist()))
+    draft.add_layer_times(by_layer)
+    draft.ran_on(threads=1)
+    draft.note("Timed in wasmtime. A browser's engine differs.")
     draft.note("No add+max limit and no measured energy: those are for machine code.")
