@@ -9,7 +9,7 @@ import wasmtime
 import tropc
 from tests import model_set
 from tests.conftest import require
-from tropc.backends import contraction
+from tropc.backends import extrema
 from tropc.backends.audit import audit_library
 from tropc.backends.instructions.wasm32 import MNEMONICS, WASM32
 from tropc.backends.wasm_module import functions_of
@@ -112,7 +112,7 @@ def test_a_function_that_calls_a_multiplying_one_is_not_free():
 
 
 def test_a_compile_that_emits_a_multiply_writes_no_bundle(tropical_file, tmp_path, monkeypatch):
-    monkeypatch.setitem(contraction._COMBINE, "add", contraction._COMBINE["multiply"])
+    monkeypatch.setitem(extrema.COMBINE, "add", extrema.COMBINE["multiply"])
     with pytest.raises(CheckFailedError, match=r"net_kernel\d+_simd128: \d+ x f32x4.mul"):
         tropc.compile(tropical_file, "wasm", output=tmp_path / "net")
     assert not (tmp_path / "net").exists()

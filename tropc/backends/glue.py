@@ -29,6 +29,16 @@ def bundle_files(name: str) -> list[str]:
     return [f"lib{name}.so", f"lib{name}.a", f"{name}.h", "example.c", "CMakeLists.txt"]
 
 
+def templates_in(folder: str) -> jinja2.Environment:
+    """`folder` is one of `tropc.runtime`."""
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("tropc.runtime", folder),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
 def c_string(text: str) -> str:
     """A literal that holds any text as it is: no quote, comment mark or trigraph survives unescaped."""
     plain = " _.:-"
@@ -76,12 +86,7 @@ def render(
 ) -> dict[str, str]:
     """The text of each file in `templates`, which maps files to their templates."""
     input_ports, output_ports = _ports("input", inputs, 0), _ports("output", outputs, len(inputs))
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("tropc.runtime", "c"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = templates_in("c")
     environment.filters["c_string"] = c_string
     environment.globals.update(
         values,

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict
 
-import jinja2
 import numpy as np
 
 from tropc.backends import glue
@@ -67,12 +66,7 @@ def _description(job: Linking) -> bytes:
 
 
 def _write_scripts(job: Linking) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("tropc.runtime", "js"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = glue.templates_in("js")
     for file, template in _scripts(job.name).items():
         text = environment.get_template(template).render(
             name=job.name,
