@@ -33,8 +33,8 @@ def assert_same_bits(got, want, message):
 
 
 @np.errstate(all="ignore")
-@pytest.mark.parametrize("core", ["cortex-m0", "cortex-m3"])
-def test_floats_without_an_fpu_are_exact(build, on_board, core):
+@pytest.mark.parametrize("cpu", ["cortex-m0", "cortex-m3", "cortex-m55+nomve.fp"])
+def test_scalar_floats_are_exact(build, on_board, cpu):
     a, b = float_pairs()
     signed, unsigned = a.view(np.int32) >> b.view(np.int32) % 32, b.view(np.uint32)
     small = np.where(abs(a) < 2**31, a, 0)
@@ -62,7 +62,7 @@ def test_floats_without_an_fpu_are_exact(build, on_board, core):
         "float small": small,
     }
     inputs["int64 long"] = signed.astype(np.int64) << 20 | 5
-    bundle = build(model_of(inputs, expected), "cortex-m", cpu=core)
+    bundle, core = build(model_of(inputs, expected), "cortex-m", cpu=cpu), cpu.partition("+")[0]
     for (node, want), got in zip(
         expected.items(), on_board(bundle, core, *inputs.values()).outputs, strict=True
     ):

@@ -14,6 +14,7 @@ from tests.conftest import require
 from tests.model_set import MIXED, MIXED_INT8, MIXED_INT8_MUL_FREE, MIXED_MUL_FREE
 from tests.models import normal, parse
 from tropc.backends.cortex_m import tile
+from tropc.backends.instructions.cortex_m import with_helium
 from tropc.errors import CheckFailedError, TropcError
 from tropc.inspection import audit_bundle
 from tropc.runtime.manifest import read_manifest
@@ -103,6 +104,13 @@ def test_a_helium_multiply_from_the_compiler_is_named(build, monkeypatch):
     text = 'm (float[4,8] x) => (y) { y = ai.tropc.TropicalMatMul <reduce="max"> (x, w) }'
     with pytest.raises(CheckFailedError, match=r"x vmul\.i"):
         build(parse(text, w=normal(8, 8)), "cortex-m", cpu="cortex-m55", precision="int8", input_range=(0, 1))
+
+
+def test_the_branches_of_helium_loops_are_followed():
+    lines = [".syntax\tunified", ".cpu\tcortex-m55", "nop", "le\tlr, .Ltop", "le\t.Ltop"]
+    architecture = with_helium(".Ltop:\n" + "".join(f"\t{line}\n" for line in lines))
+    decoded = architecture.decode(bytes.fromhex("00bf 0ff003c8 2ff005c8"), 0x100)
+    assert list(decoded) == [("nop", ""), ("le", "#0x100"), ("b", "#0x100")]
 
 
 def test_a_division_in_software_counts(build):

@@ -14,20 +14,33 @@ from tropc.runtime.emulator import EmulatorDevice
 from tropc.runtime.manifest import read_manifest
 
 
+def stack_used(bundle, arrays):
+    """By `net_run` in the emulator, with the arguments that it is given there."""
+    manifest, written = read_manifest(bundle), set()
+    device = EmulatorDevice(manifest, (bundle / manifest.library).read_bytes())
+    top = device._stack_top
+    with device._mapped(manifest.arena_bytes, *(array.nbytes for array in arrays)) as addresses:
+        for address, array in zip(addresses[1:], arrays, strict=True):
+            device._cpu.mem_write(address, array.tobytes())
+        device._cpu.hook_add(
+            unicorn.UC_HOOK_MEM_WRITE, lambda *write: written.add(write[2]), begin=top - 65536, end=top
+        )
+        assert device._call("run", addresses) == 0
+    return max(written) + 4 - min(written)
+
+
 @pytest.mark.parametrize("core", ["cortex-m0", "cortex-m4"])
 @pytest.mark.parametrize("case", [TROPICAL, TROPICAL_INT8, MIXED_INT8_MUL_FREE], ids=str)
 def test_the_emulator_runs_within_the_stated_stack(case, core):
     bundle = bundle_for(case, core)
     case.check(load(bundle)(case.input))
+    assert stack_used(bundle, [case.input, case.expected]) <= read_manifest(bundle).footprint["stack_bytes"]
 
-    manifest, written = read_manifest(bundle), set()
-    device = EmulatorDevice(manifest, (bundle / manifest.library).read_bytes())
-    top = device._stack_top
-    device._cpu.hook_add(
-        unicorn.UC_HOOK_MEM_WRITE, lambda *write: written.add(write[2]), begin=top - 65536, end=top
-    )
-    assert device.run(1, [case.input[:1], case.expected[:1].copy()]) == 0
-    assert 0 < max(written) + 4 - min(written) <= manifest.footprint["stack_bytes"]
+
+def test_the_stack_has_room_for_very_many_arguments(build):
+    inputs = ", ".join(f"float[1] x{number}" for number in range(130))
+    bundle = build(parse(f"m ({inputs}) => (y) {{ y = Max (x0, x129) }}"), "cortex-m")
+    assert stack_used(bundle, [normal(1)] * 131) <= read_manifest(bundle).footprint["stack_bytes"]
 
 
 def test_profile_counts_what_qemu_executes(on_board):

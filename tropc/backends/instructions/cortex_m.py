@@ -69,10 +69,14 @@ def _encodings(listing: str) -> dict[bytes, tuple[str, str]]:
     }
 
 
-def _loop_destination(mnemonic: str, word: bytes, address: int) -> int:
+def _at(address: int, word: bytes, mnemonic: str, operands: str) -> tuple[str, str]:
+    """A loop's branch gets its destination in place of a label. With no counter, it is a plain jump."""
+    if mnemonic not in ("le", "wls"):
+        return mnemonic, operands
     second = int.from_bytes(word[2:], "little")
     distance = (second & 0x7FE) << 1 | second >> 10 & 2
-    return address + 4 + (-distance if mnemonic == "le" else distance)
+    destination = address + 4 + (-distance if mnemonic == "le" else distance)
+    return mnemonic if operands.startswith("lr,") else "b", f"#{destination:#x}"
 
 
 def with_helium(listing: str) -> Architecture:
@@ -83,14 +87,7 @@ def with_helium(listing: str) -> Architecture:
         rest, known, at = bytearray(code), [], 0
         while at + 4 <= len(code):
             if (word := code[at : at + 4]) in encodings:
-                mnemonic, operands = encodings[word]
-                is_branch = mnemonic in ("le", "wls")
-                known.append(
-                    (
-                        mnemonic,
-                        str(_loop_destination(mnemonic, word, address + at)) if is_branch else operands,
-                    )
-                )
+                known.append(_at(address + at, word, *encodings[word]))
                 rest[at : at + 4] = _PLACEHOLDER
             at += 4 if code[at + 1] >= 0xE8 else 2
         waiting = iter(known)
