@@ -31,7 +31,9 @@ def reduction_step(
     if may_meet_nan or unit.propagates_nan:
         return functools.partial(float_order.keeping_nan, name, unit)
     if arithmetic.orders_as_integers and unit.compares_integers:
-        return lambda a, b: _on_bits(SECOND_ON_NAN[name], "int32", (a, b))
+        # Without the fence, LLVM regroups the comparisons of several taps, and runs out of registers.
+        fence = tir.intrinsic("llvm.arithmetic.fence")
+        return lambda a, b: fence(_on_bits(SECOND_ON_NAN[name], "int32", (a, b)))
     return functools.partial(float_order.of_numbers, name, unit)
 
 
