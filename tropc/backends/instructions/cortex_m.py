@@ -19,7 +19,7 @@ from elftools.elf.elffile import ELFFile
 from tropc.backends.cortex_m.listing import assemble
 from tropc.backends.cortex_m.routines import MULTIPLYING
 from tropc.backends.instructions import arm32
-from tropc.backends.instructions.architecture import Architecture
+from tropc.backends.instructions.architecture import Architecture, any_of
 from tropc.errors import TropcError
 
 _HARMLESS = f"""
@@ -33,7 +33,7 @@ _HELIUM = """
     vaddl?va? vq?r?shl vr?shr vshlc vs[lr]i vshll[bt] vq?r?shru?n[bt] vq?movu?[ln][bt] vrev(16|32|64) vcl[sz]
     vcvt
 """
-_NEW = re.compile(rf"\t((?:v[\w.]+|{'|'.join(_SCALAR_ADDITIONS.split())}))(?:\t(.*))?")
+_NEW = re.compile(rf"\t(?P<mnemonic>v[\w.]+|{any_of(_SCALAR_ADDITIONS).pattern})(\t(?P<operands>.*))?")
 # Labels, instructions, and directives that can neither redefine an instruction nor read a file.
 _PLAIN_LINE = re.compile(
     r"([\w.]+:|\t[a-z][\w.]*(\t[^;]*)?|\t\.(syntax|eabi_attribute|cpu|fpu|arch_extension|file|text|section|hidden"
@@ -55,7 +55,7 @@ def _encodings(listing: str) -> dict[bytes, tuple[str, str]]:
         if not _PLAIN_LINE.fullmatch(line):
             raise TropcError(f"its listing holds {line.strip()!r}, which tropc does not write")
         if instruction := _NEW.fullmatch(line):
-            texts.append((instruction[1], instruction[2] or ""))
+            texts.append((instruction["mnemonic"], instruction["operands"] or ""))
             marked.append(f".Lat{len(texts)}:")
         marked.append(line)
     marked += [".section .places", *(f".long .Lat{number + 1} - .Lstart" for number in range(len(texts)))]
