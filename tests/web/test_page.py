@@ -103,5 +103,18 @@ def test_the_network_sees_a_digit_placed_as_in_mnist(browser, site):
     np.testing.assert_allclose((np.indices((28, 28)) * image).sum((1, 2)) / image.sum(), 14, atol=0.5)
 
 
+def test_the_loader_works_in_a_worker(browser, site):
+    script = """
+        const [loader, done] = arguments;
+        const source = `import { load } from "${loader}";
+            postMessage((await load()).run(new Float32Array(3 * 784)).length);`;
+        const blob = new Blob([source], { type: "text/javascript" });
+        const worker = new Worker(URL.createObjectURL(blob), { type: "module" });
+        worker.onmessage = worker.onerror = (event) => done(event.data);
+    """
+    browser.get(f"{site}/bare/")
+    assert browser.execute_async_script(script, f"{site}/web/mnist/mnist.mjs") == 30
+
+
 def test_without_its_bundle_the_page_says_how_to_compile_it(browser, site):
     assert "tropc compile examples/mnist.onnx --target wasm" in status_after_opening(browser, f"{site}/bare/")

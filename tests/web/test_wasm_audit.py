@@ -1,14 +1,13 @@
 """The audit of a WebAssembly module, against llvm-objdump and an assembler, and with planted multiplies."""
 
 import re
-import subprocess
 
 import pytest
 import wasmtime
 
 import tropc
 from tests import model_set
-from tests.conftest import require
+from tests.backends.test_audit import mnemonics as listed_by_llvm
 from tropc.backends import extrema
 from tropc.backends.audit import audit_library
 from tropc.backends.instructions.wasm32 import MNEMONICS, WASM32
@@ -39,16 +38,6 @@ OPERANDS = {
     r"i8x16\.shuffle": " 108" * 16,
     r".*": "",
 }
-
-
-def listed_by_llvm(file):
-    listing = subprocess.check_output(
-        [require("llvm-objdump-19"), "-d", "--no-show-raw-insn", file], text=True
-    )
-    found = re.findall(r"^\s*[0-9a-f]+:\s+(\S+)", listing, re.MULTILINE)
-    assert len(found) > 100
-    assert "<unknown>" not in found
-    return found
 
 
 @pytest.mark.parametrize("file", ["net.wasm", "libnet.a"])

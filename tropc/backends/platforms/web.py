@@ -20,9 +20,7 @@ _SECTION, _SECTION_VERSION = "tropc", 1
 _MEMORY_BYTES, _STACK_BYTES = 1 << 31, 1 << 16  # offsets are signed, in LLVM and on the way to JavaScript
 _MOST_TENSORS = 998  # engines take 1,000 parameters, and the arena and the batch are two
 _ARRAY_TYPES = {
-    dtype: f"{'Big' * (np.dtype(dtype).itemsize == 8)}{dtype.capitalize()}Array"
-    for dtype in DTYPES
-    if dtype != "float16"
+    dtype: f"{'Big' * (np.dtype(dtype).itemsize == 8)}{dtype.capitalize()}Array" for dtype in DTYPES
 } | {"bool": "Uint8Array"}
 
 
