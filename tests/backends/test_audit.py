@@ -10,7 +10,7 @@ from elftools.elf.elffile import ELFFile
 import tropc
 from tests import models
 from tests.conftest import require
-from tropc.backends import contraction
+from tropc.backends import extrema
 from tropc.backends.audit import audit_library
 from tropc.errors import CheckFailedError
 from tropc.inspection import audit_bundle
@@ -116,7 +116,7 @@ def test_a_tropical_kernel_may_not_call_an_ordinary_one(build):
 
 
 def test_a_compile_that_emits_a_multiply_writes_no_bundle(tropical_file, tmp_path, monkeypatch):
-    monkeypatch.setitem(contraction._COMBINE, "add", contraction._COMBINE["multiply"])
+    monkeypatch.setitem(extrema.COMBINE, "add", extrema.COMBINE["multiply"])
     with pytest.raises(CheckFailedError, match=r"net_kernel\d+_neon: \d+ x fm"):
         tropc.compile(tropical_file, "arm", output=tmp_path / "net")
     assert not (tmp_path / "net").exists()

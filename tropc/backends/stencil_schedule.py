@@ -67,7 +67,9 @@ class _Kernel:
 
     def extreme(self, block: Block, vectors: Sequence[Expr]) -> Expr:
         arithmetic = self.stencil.arithmetic
-        if self.stencil.careful or self.stencil.flat:
+        # With a shuffle for each term, the spare pipes are taken.
+        is_shuffling = self.problem.across.stride > 1 and self.tile.outputs == 1
+        if self.stencil.careful or self.stencil.flat or is_shuffling:
             return functools.reduce(lambda a, b: block.bind(self.step(arithmetic.window)(a, b)), vectors)
         return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit)
 
