@@ -188,7 +188,7 @@ _CORTEX_M = Target(
 _ANDROID = Target(
     *(
         "android",
-        "Android 6 or later: ARM phones, and the x86-64 emulator",
+        "Android 7 or later: ARM phones, and the x86-64 emulator",
         "aarch64",
         "aarch64-linux-android",
         16384,
