@@ -138,3 +138,16 @@ def test_layers_behind_a_relu_match_the_formula(build, load, options):
     for got, (window, channel, weights) in zip(load(build(model, **options))(x), layers, strict=True):
         want = tropical_conv(np.maximum(x, 0), weights, window=window, channel=channel, pads=[1] * 4)
         np.testing.assert_allclose(got, want, rtol=1e-6 if channel == "sum" else 0)
+
+
+@on("native")
+def test_a_flat_window_beside_a_relu_is_not_compared_as_integers(build, load, options, force):
+    """Its winner is found before the weight lifts it above zero."""
+    force(lambda layout: layout.stencils, np.random.default_rng(0))
+    layer = f'{CONV} <window="max", channel="max", pads=[1,1,1,1]>'
+    body = f"a = {layer} (x, w)  y = Relu (a)  r = Relu (x)  z = {layer} (r, w)"
+    x, w = -np.abs(normal(1, 1, 9, 40)), np.full((1, 1, 3, 3), 5, np.float32)
+    x[..., :3, :] = -0.0
+    y, z = load(build(parse(f"m (float[1,1,9,40] x) => (float y, float z) {{ {body} }}", w=w), **options))(x)
+    np.testing.assert_array_equal(y, tropical_conv(x, w, window="max", channel="max", pads=[1] * 4))
+    assert (z == 5).all()

@@ -8,6 +8,7 @@ Strides are undone by shuffles too. The scan for NaN looks at the vectors that t
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 
 from tvm import tirx
@@ -53,6 +54,8 @@ class _Kernel:
     """What all tiles share."""
 
     def __init__(self, stencil: Stencil, pointers: dict[Buffer, Expr], unit: VectorUnit, scans: bool) -> None:
+        if stencil.flat:  # it compares x alone, of whose sign nothing was proved
+            stencil = replace(stencil, arithmetic=replace(stencil.arithmetic, orders_as_integers=False))
         self.stencil, self.unit, self.outside = stencil, unit, Block()
         self.problem, self.dtype = Problem.of(stencil, unit), stencil.x.buffer.dtype
         self.tile, self.width = best_tile(self.problem, stencil.rows), self.problem.width

@@ -24,6 +24,7 @@ from tropc.ir.operations import (
     Transpose,
     Value,
 )
+from tropc.ir.view import MAX_BUFFER_ELEMENTS
 
 BLOCK_BITS = 3
 BLOCK = 1 << BLOCK_BITS
@@ -78,6 +79,8 @@ def in_blocks(graph: Graph) -> Graph | None:
     """The graph for a block, with an operation for each of `graph`'s, or None if there should be none."""
     ports = graph.inputs + graph.outputs
     if not all(port.batched and port.value.data is None and port.value.shape[:1] == (1,) for port in ports):
+        return None
+    if any(port.value.size * BLOCK > MAX_BUFFER_ELEMENTS for port in ports):
         return None
     if not _is_worth_it(graph) or not all(map(_carries_first_axis, graph.operations)):
         return None
