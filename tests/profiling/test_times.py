@@ -44,9 +44,20 @@ class SteadyBench:
         return Energy(0.5, 0.01, 2.0, 100, "a meter", "the board")
 
 
-def test_shares_of_the_limit_and_percentiles_follow_from_the_times(bundles, monkeypatch):
+@pytest.fixture
+def steady(monkeypatch):
     monkeypatch.setattr("tropc.runtime.bench.Bench", SteadyBench)
     monkeypatch.setattr("tropc.profiling.report.load", lambda *_: SimpleNamespace(device="local", run=len))
+
+
+@pytest.mark.parametrize(("whole", "is_noted"), [(3.2e-3, False), (7e-3, True), (2e-3, True)])
+def test_layers_that_do_not_add_up_to_the_model_are_noted(bundles, steady, monkeypatch, whole, is_noted):
+    monkeypatch.setattr(SteadyBench, "time_model", lambda *_: np.full(10, whole))
+    (profile,) = tropc.profile(bundles["arm"], device="local", seconds=0.001, instructions=False)["bundles"]
+    assert any("add up to 3 ms" in note for note in profile["notes"]) == is_noted
+
+
+def test_shares_of_the_limit_and_percentiles_follow_from_the_times(bundles, steady):
     options = {"batch": 4, "threads": 2, "seconds": 0.001}
     (profile,) = tropc.profile(bundles["arm"], device="local", **options)["bundles"]
     assert profile["limit_pairs_per_second"] == {"float32": pytest.approx(LIMIT)}

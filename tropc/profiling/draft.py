@@ -6,6 +6,7 @@ from os import PathLike
 
 import numpy as np
 
+from tropc.formatting import scaled
 from tropc.ir.counts import KINDS
 from tropc.profiling.estimates import summed, with_estimates
 from tropc.profiling.fields import Report
@@ -17,20 +18,13 @@ from tropc.runtime.timing import summary
 
 _OF_LAYERS = ("work", "pairs", "instructions", "lanes", "seconds", "time", "limit_share", "estimated_energy")
 _OF_BUNDLES = (
-    *(
-        "machine",
-        "instruction_set",
-        "gpu",
-        "image",
-        "work",
-        "instructions",
-        "lanes",
-        "time",
-        "time_from_host",
-    ),
+    *("machine", "instruction_set", "gpu", "image"),
+    *("work", "instructions", "lanes", "time", "time_from_host"),
     *("limit_pairs_per_second", "limit_share", "energy", "estimated_energy", "estimated_vector_bytes"),
 )
 _CLOSING_LAYER = {"name": "(outputs)", "op": "copy", "counts": dict.fromkeys(KINDS, 0), "weight_bytes": 0}
+# Between the model's time and the sum of its layers', on a quiet device.
+_TOLERATED_GAP, _SECONDS_TO_ENTER = 0.1, 2e-7
 
 
 class Draft:
@@ -77,6 +71,13 @@ class Draft:
         for layer, runs in zip(self.layers, seconds.T, strict=True):
             timing = summary(runs.tolist())
             layer.update(seconds=timing.median_seconds, time=asdict(timing))
+        whole, parts = self.profile["time"]["median_seconds"], sum(each["seconds"] for each in self.layers)
+        allowed = max(_TOLERATED_GAP * whole, _SECONDS_TO_ENTER * len(self.layers))
+        if self.profile["batch"] == 1 and abs(parts - whole) > allowed:
+            self.note(
+                f"The layers' times add up to {scaled(parts, 's')}, and the whole model's is "
+                f"{scaled(whole, 's')}. Stop other programs on the device, or raise --seconds."
+            )
 
     def add_energy(self, measure: Callable[[], Energy]) -> None:
         try:
