@@ -27,6 +27,9 @@ from tropc.precision.options import InputRange, Numerics
 from tropc.publishing import check_destination, publish
 from tropc.runtime.manifest import FILE_NAME, Manifest, digest, write_manifest
 from tropc.samples import Samples
+from tropc.tuning.device import Build
+from tropc.tuning.options import checked_measuring, tuning_file
+from tropc.tuning.session import Progress, tune_into, with_tuning
 from tropc.version import __version__
 
 
@@ -59,6 +62,7 @@ def _build(
     precision: str,
     accuracy: dict[str, Any] | None,
     folder: Path,
+    tuning: dict[str, Any] | None = None,
 ) -> Manifest:
     inputs, outputs = ([describe_port(port) for port in ports] for ports in (graph.inputs, graph.outputs))
     if isinstance(target, GpuTarget):
@@ -94,9 +98,15 @@ def _build(
         vector_bytes=built.vector_bytes,
         copies_outputs=built.copies_outputs,
         footprint=built.footprint,
+        tuning=tuning,
     )
     write_manifest(manifest, folder)
     return manifest
+
+
+def trial_builder(name: str, precision: str = "fp32") -> Build:
+    """Builds and audits bundles that are only timed."""
+    return lambda graph, target, folder: _build(graph, name, target, precision, None, folder)
 
 
 @contextmanager
@@ -114,10 +124,11 @@ def write_bundle(
     folder: Path,
     precision: str = "fp32",
     accuracy: dict[str, Any] | None = None,
+    tuning: dict[str, Any] | None = None,
 ) -> Manifest:
     files = [*_bundle_files(name, target), FILE_NAME]
     with _writing(folder), tempfile.TemporaryDirectory(prefix="tropc-") as work:
-        manifest = _build(graph, name, target, precision, accuracy, Path(work))
+        manifest = _build(graph, name, target, precision, accuracy, Path(work), tuning)
         publish(Path(work), files, folder)
     return manifest
 
@@ -136,11 +147,20 @@ def compile(
     calibrate: Samples | None = None,
     input_range: InputRange | None = None,
     mul_free: bool = False,
+    tune: bool = False,
+    device: str | None = None,
+    tune_seconds: float | None = None,
+    tuning: str | PathLike[str] | None = None,
+    no_tuning: bool = False,
+    progress: Progress = lambda _: None,
 ) -> Manifest:
     """Compile an ONNX file into the folder `output`, by default one named after the bundle.
 
     `shape` fixes symbolic input sizes, as {"x": (1, 3, 32, 32)} or "x=1,3,32,32". An integer `precision`
     needs `calibrate` (a file of samples, an array, or arrays by name) or `input_range`, as (0, 1) or "0:1".
+
+    `tune` times layouts and tiles on `device` for up to `tune_seconds`, and tells `progress` how it goes. The
+    winners go into the file `tuning`, by default beside the model, which later compiles read.
     """
     if not isinstance(model, str | PathLike):
         raise TropcError(
@@ -154,8 +174,17 @@ def compile(
     folder = Path(name if output is None else output)
     with _writing(folder):  # before the calibration, which can take minutes
         check_destination(folder, [*_bundle_files(name, chosen), FILE_NAME])
+    choices = tuning_file(model, tuning, tune=tune, no_tuning=no_tuning)
+    measuring = checked_measuring(choices, chosen, tune, device, tune_seconds)
     try:
         graph, accuracy = load_approximated(model, shape, numerics)
-        return write_bundle(graph, name, chosen, folder, precision, accuracy)
+        if choices and measuring:
+            ranges = accuracy["input_ranges"] if accuracy else None
+            with _writing(folder):
+                tune_into(
+                    choices, graph, measuring, precision, ranges, trial_builder(name, precision), progress
+                )
+        graph, tuned = with_tuning(choices, graph, chosen, precision) if choices else (graph, None)
+        return write_bundle(graph, name, chosen, folder, precision, accuracy, tuned)
     except MemoryError as error:
         raise TropcError(f"{model}: {OUT_OF_MEMORY}") from error

@@ -1,14 +1,14 @@
 """Put a finished bundle in its place, without harming what is there."""
 
-import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from tropc.errors import TropcError
+from tropc.files import exclusive
 from tropc.runtime.manifest import FILE_NAME, digest, read_manifest_fields
 
 
@@ -82,21 +82,10 @@ def _swap(staged: Path, folder: Path, names: Collection[str]) -> None:
         _remove_emptied_subfolders(folder, old | set(names))
 
 
-@contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    """Keeps two compiles from interleaving their files."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def publish(built: Path, names: Collection[str], folder: Path) -> None:
     """Copy `names` from `built` into `folder`. Everything slow is done before the first old file moves."""
     folder.mkdir(parents=True, exist_ok=True)
-    with _exclusive(folder), tempfile.TemporaryDirectory(prefix=".tropc-", dir=folder) as staged:
+    with exclusive(folder), tempfile.TemporaryDirectory(prefix=".tropc-", dir=folder) as staged:
         for name in names:
             Path(staged, name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(built / name, Path(staged, name))

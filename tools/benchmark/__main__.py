@@ -25,6 +25,7 @@ from tools.benchmark.limit import add_max_probe
 from tools.benchmark.microcontrollers import microcontrollers_section
 from tools.benchmark.peers import PEERS, Peer, ordinary
 from tools.benchmark.sweep.tables import morphology_section, print_shares, relu_section, sweep_section
+from tools.benchmark.sweep.tiles import tiles_section
 from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
 from tools.benchmark.web import web_section
 from tools.benchmark.workloads import MEMORY_BOUND, MM_VARIANTS, STANDARD, Workload, irregular
@@ -201,6 +202,7 @@ SECTIONS = {
     "builds": builds_section,
     "irregular": irregular_section,
     "sweep": sweep_section,
+    "tiles": tiles_section,
     "morphology": morphology_section,
     "relu": relu_section,
     "cspnn": cspnn_section,

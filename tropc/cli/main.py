@@ -87,10 +87,28 @@ def compile_(
     mul_free: Annotated[
         bool, typer.Option("--mul-free", help="Replace every multiply with shifts, adds and tables.")
     ] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time layouts and tiles on the device, and store the winners.")
+    ] = False,
+    device: Annotated[
+        str | None,
+        typer.Option(help="Where to tune: local, the default, ssh://user@host:port or adb://serial."),
+    ] = None,
+    tune_seconds: Annotated[
+        float | None, typer.Option(metavar="S", help="How long to tune at most. By default, 60.")
+    ] = None,
+    tuning: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The tuning file. By default, MODEL.tropc-tuning.json.", readable=False
+        ),
+    ] = None,
+    no_tuning: Annotated[bool, typer.Option("--no-tuning", help="Ignore any tuning file.")] = False,
     json: Json = False,
 ) -> None:
     """Compile an ONNX model to a bundle, and audit its machine code."""
     from tropc.compiler import compile
+    from tropc.tuning.options import tuning_file
 
     manifest = compile(
         model,
@@ -104,8 +122,16 @@ def compile_(
         calibrate=calibrate,
         input_range=input_range,
         mul_free=mul_free,
+        tune=tune,
+        device=device,
+        tune_seconds=tune_seconds,
+        tuning=tuning,
+        no_tuning=no_tuning,
+        progress=lambda line: print(printable(line), file=sys.stderr, flush=True),
     )
     report = manifest.as_json() | {"bundle": str(folder or manifest.name)}
+    if manifest.tuning:
+        report["tuning_file"] = str(tuning_file(model, tuning, tune=tune, no_tuning=no_tuning))
     output.show(report, output.compiled, json=json)
 
 

@@ -123,6 +123,21 @@ def _accuracy(report: Report) -> Lines:
         yield _text(line)
 
 
+def _tuning(report: Report) -> Lines:
+    tuning = report["tuning"]
+    file = f"Tuning file {report.get('tuning_file', tuning['file'])}"
+    if tuning["processor"] is None:
+        yield _text(f"{file} has nothing for this target, CPU and precision.", "yellow")
+        return
+    used = (
+        f"its choices for {_some_of(tuning['layers'])}" if tuning["layers"] else "the default for every layer"
+    )
+    yield _text(f"{file}, measured on {tuning['processor']}: used {used}.")
+    if tuning["skipped"]:
+        names = _some_of(tuning["skipped"])
+        yield _text(f"Skipped choices that no longer apply: {names}. Renew them with --tune.", "yellow")
+
+
 def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
     from tropc.runtime.manifest import Tensor  # brings NumPy, which `--help` can do without
 
@@ -151,6 +166,8 @@ def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
         )
     if "accuracy" in report:
         yield from _accuracy(report)
+    if "tuning" in report:
+        yield from _tuning(report)
 
 
 def inspected(report: Report) -> Lines:

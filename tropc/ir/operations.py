@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from tropc.ir.choice import Choice
 from tropc.ir.expression import IDENTITY, Expression, Operand, call, has_multiply
 from tropc.ir.powers import Powers
 
@@ -127,6 +128,7 @@ class Contraction(Operation):
     w: Value
     epilogue: Expression = IDENTITY
     extras: tuple[Value, ...] = ()
+    choice: Choice | None = None  # from a tuning file
 
     @property
     def inputs(self) -> tuple[Value, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tropc.ir.choice import Choice
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
 from tropc.ir.fold import Fold
 from tropc.ir.operations import FLOAT16, FLOAT32, INT32, Arithmetic, Reducer, Shape
@@ -137,6 +138,7 @@ class Nest:
     w_is_splat: bool = False
     # Each step of the reduction covers the taps at these further offsets into x and w.
     bunch: tuple[tuple[int, int], ...] = ((0, 0),)
+    choice: Choice | None = None  # whose tile is to be used
 
     @property
     def shape(self) -> Shape:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tropc.ir.choice import Choice
 from tropc.ir.expression import IDENTITY, Expression, has_multiply
 from tropc.ir.operations import Arithmetic
 from tropc.ir.view import View
@@ -51,6 +52,7 @@ class Stencil:
     flat: bool = False
     # Without `careful`, the result is right only if x + w is never NaN.
     careful: bool = False
+    choice: Choice | None = None  # whose tile is to be used
 
     @property
     def views(self) -> tuple[View, ...]:

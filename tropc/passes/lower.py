@@ -3,7 +3,7 @@
 A result stays in the layout that computed it. Moves only change views where they can.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,9 +37,11 @@ from tropc.passes.layouts.attempt import Layout
 from tropc.passes.layouts.choice import layout_on_same_weights
 from tropc.passes.nan_check import with_nan_check
 from tropc.passes.placement import Placement, places_of_parts
-from tropc.passes.slicing import sliced_layouts
+from tropc.passes.slicing import Sliced, sliced_layouts
 from tropc.passes.staging import Emitter, Stager, copy
 from tropc.runtime.status import Status
+
+Arrange = Callable[[Contraction, Placement, VectorUnit], Sliced]
 
 
 def _largest(views: Iterable[View]) -> View:
@@ -193,7 +195,7 @@ def _lower_without_layout(op: Operation, placement: Placement, emitter: Emitter)
 
 
 def _lower_operation(
-    op: Operation, placement: Placement, machine: VectorUnit | Gpu, like: Layer | None
+    op: Operation, placement: Placement, machine: VectorUnit | Gpu, like: Layer | None, arrange: Arrange
 ) -> Layer:
     if isinstance(op, Contraction) and isinstance(machine, VectorUnit):
         machine = machine.on(op.x.dtype)
@@ -202,7 +204,7 @@ def _lower_operation(
             layouts = [layout_on_same_weights(op, placement, machine, like)]
             placement[op.output] = layouts[0].result
         else:
-            layouts, placement[op.output] = sliced_layouts(op, placement, machine)
+            layouts, placement[op.output] = arrange(op, placement, machine)
         steps = tuple(
             with_fields(step, slice_number=number)
             for number, layout in enumerate(layouts)
@@ -222,7 +224,9 @@ def _lower_operation(
     return layer
 
 
-def lower(graph: Graph, machine: VectorUnit | Gpu, like: Program | None = None) -> Program:
+def lower(
+    graph: Graph, machine: VectorUnit | Gpu, like: Program | None = None, arrange: Arrange = sliced_layouts
+) -> Program:
     """`like` is the program for another batch size, whose dense layers' packed weights are to be shared."""
     if isinstance(machine, VectorUnit) and machine.compares_integers:
         graph = mark_integer_order(graph)
@@ -239,7 +243,9 @@ def lower(graph: Graph, machine: VectorUnit | Gpu, like: Program | None = None) 
     ]
     placement = Placement(dict(inputs), dict(outputs), wishing)
     twins = dict(zip(graph.operations, like.layers, strict=True)) if like else {}
-    layers = tuple(_lower_operation(op, placement, machine, twins.get(op)) for op in graph.operations)
+    layers = tuple(
+        _lower_operation(op, placement, machine, twins.get(op), arrange) for op in graph.operations
+    )
     closing = Emitter()
     for value, output in outputs:
         _copy_unless_there(output, placement[value], closing)

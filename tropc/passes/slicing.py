@@ -12,11 +12,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from tropc.ir.choice import Choice
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import Contraction, Convolution, Value
+from tropc.ir.operations import Contraction, Convolution, InnerProduct, Value
 from tropc.ir.view import View
 from tropc.passes.layouts.attempt import Layout
-from tropc.passes.layouts.choice import best_layout, output_orders
+from tropc.passes.layouts.choice import best_layout, chosen_layout, output_orders
 from tropc.passes.placement import Placement
 
 # Input and output bytes per slice: with its copies, a slice should fit a second-level cache.
@@ -29,6 +30,7 @@ _VECTOR_GRAIN = 32
 _WORTH_FOR_MEMORY = 1.08
 
 Box = dict[int, range]  # the part of each sliced axis; the others are whole
+Sliced = tuple[Sequence[Layout], View]
 
 
 def _sliceable_axes(op: Contraction, x: View) -> Iterator[tuple[int, int]]:
@@ -115,16 +117,46 @@ def _slice(op: Contraction, box: Box, placement: Placement, result: View) -> tup
     return op, Placement(views, homes={op.output: target})
 
 
-def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> tuple[Sequence[Layout], View]:
+def typical_slices(op: Contraction, placement: Placement) -> Iterator[tuple[Contraction, Placement, View]]:
+    """The middle slice, for each place that the whole result could have. Nothing if `op` is not cut."""
+    if isinstance(op, InnerProduct) or len(boxes := _boxes(op, placement[op.x])) == 1:
+        return
+    for order in output_orders(op):
+        result = placement.destination(op.output, order)
+        yield *_slice(op, boxes[(len(boxes) - 1) // 2], placement, result), result
+
+
+def chosen_layouts(op: Contraction, placement: Placement, unit: VectorUnit, choice: Choice) -> Sliced | None:
+    """None if the choice's layout does not apply. A slice that it does not suit gets the best that does."""
+    if not choice.plan.sliced:
+        whole = chosen_layout(op, placement, unit, choice)
+        return ([whole], whole.result) if whole else None
+    options = [
+        (layout, result)
+        for part, places, result in typical_slices(op, placement)
+        if (layout := chosen_layout(part, places, unit, choice))
+    ]
+    if not options:
+        return None
+    typical, result = min(options, key=lambda option: option[0].cycles)
+    slices = (_slice(op, box, placement, result) for box in _boxes(op, placement[op.x]))
+    return [
+        chosen_layout(*each, unit, choice, typical) or best_layout(*each, unit, like=typical)
+        for each in slices
+    ], result
+
+
+def sliced_layouts(op: Contraction, placement: Placement, unit: VectorUnit) -> Sliced:
     """The layouts to run in turn, one if slicing gains nothing, and where they leave the result."""
+    if op.choice and op.choice.suits(unit) and (chosen := chosen_layouts(op, placement, unit, op.choice)):
+        return chosen
     whole = best_layout(op, placement, unit)
     is_in_place = whole.streams or (len(whole.stencils) == 1 and not whole.before and not whole.after)
     if is_in_place or len(boxes := _boxes(op, placement[op.x])) == 1:
         return [whole], whole.result
 
-    middle = boxes[(len(boxes) - 1) // 2]
-    results = (placement.destination(op.output, order) for order in output_orders(op))
-    options = [(best_layout(*_slice(op, middle, placement, result), unit), result) for result in results]
+    slices = typical_slices(op, placement)
+    options = [(best_layout(part, places, unit), result) for part, places, result in slices]
     typical, result = min(options, key=lambda option: option[0].cycles)
     allowance = _WORTH_FOR_MEMORY if whole.before or whole.after or whole.stencils else 1
     if whole.cycles * allowance <= typical.cycles * result.size / typical.result.size:

@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from tropc.ir.choice import TileShape, chosen_tile
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
 from tropc.ir.stencil import Stencil, Sweep, Tap
 from tropc.passes.staging import even_runs, floor_power_of_two
-from tropc.passes.tiling import BUNCHED_SLOTS, IN_ORDER_LOAD, LATENCY, TILE_OVERHEAD, share_rows
+from tropc.passes.tiling import BUNCHED_SLOTS, CROWDED, IN_ORDER_LOAD, LATENCY, TILE_OVERHEAD, share_rows
 
 MAX_ROWS, MAX_OUTPUTS, VECTORS = 8, 12, (1, 2, 4)
 # Terms in a kernel's code. More take long to compile, and overflow the decoded-instruction cache.
@@ -42,6 +43,10 @@ class Tile:
     vectors: int
     outputs: int
     bunch: int
+
+    @property
+    def shape(self) -> TileShape:
+        return TileShape(self.rows, self.vectors, outputs=self.outputs, taps=self.bunch)
 
 
 @lru_cache(256)
@@ -95,6 +100,7 @@ class Problem:
     flat: bool
     careful: bool
     epilogue_calls: int
+    chosen: TileShape | None
 
     @classmethod
     def of(cls, stencil: Stencil, unit: VectorUnit) -> "Problem":
@@ -116,6 +122,7 @@ class Problem:
             flat=stencil.flat,
             careful=stencil.careful,
             epilogue_calls=len(calls(stencil.epilogue)),
+            chosen=chosen_tile(stencil.choice, unit),
         )
 
     @cached_property
@@ -252,6 +259,9 @@ def best_tile(problem: Problem, rows: int | None = None) -> Tile:
     smallest = Tile(rows or 1, 1, 1, _BUNCH_SIZES[0])
     if problem.careful:
         return smallest
+    for tile in problem._tiles(rows) if problem.chosen else ():
+        if tile.shape == problem.chosen and problem.terms(tile) <= MAX_TERMS:
+            return tile
     tiles = (
         tile for tile in problem._tiles(rows) if problem._fits(tile) and problem.terms(tile) <= MAX_TERMS
     )
@@ -260,6 +270,23 @@ def best_tile(problem: Problem, rows: int | None = None) -> Tile:
         key=lambda tile: problem.cycles(tile) * (1 + problem.terms(tile) / MAX_TERMS / 16),
         default=smallest,
     )
+
+
+def stencil_tile(stencil: Stencil, unit: VectorUnit) -> TileShape:
+    return best_tile(Problem.of(stencil, unit), stencil.rows).shape
+
+
+def stencil_tiles(stencil: Stencil, unit: VectorUnit) -> dict[TileShape, float]:
+    """Every distinct tile that may be chosen, with the stencil's estimated cycles."""
+    problem, (batch, groups, _, depth, *_) = Problem.of(stencil, unit), stencil.target.shape
+    sizes = {tuple(problem.bunches(size)): size for size in reversed(_BUNCH_SIZES)}.values()
+    return {
+        tile.shape: problem.cycles(tile) * batch * groups * depth * (1 if problem._fits(tile) else CROWDED**2)
+        for tile in problem._tiles(None)
+        if tile.rows * tile.vectors * tile.outputs < unit.registers
+        and tile.bunch in sizes
+        and problem.terms(tile) <= MAX_TERMS
+    }
 
 
 def stencil_cycles(stencil: Stencil, unit: VectorUnit) -> float:

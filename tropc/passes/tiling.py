@@ -8,9 +8,10 @@ stored in part. A nest therefore becomes at most four regions, and none tests an
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
+from tropc.ir.choice import TileShape, chosen_tile
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Shape
@@ -35,6 +36,7 @@ LATENCY = 4  # cycles between dependent operations, on the slower cores
 CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
 IN_ORDER_CELLS = {16: 9, 32: 20}  # by registers; with more, LLVM's allocator spills although all would fit
 IN_ORDER_LOAD = 2  # cycles, for a vector's two halves, or for a broadcast and its address
+CROWDED = 1.1  # a guess at what a tile loses that is not known to fit the registers
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis
@@ -73,6 +75,7 @@ class _Problem:
     is_on_words: bool
     slides: tuple[Slide, ...]  # for each parallel axis, on an in-order core
     core_costs: CoreCosts | None
+    chosen: TileShape | None
 
     @classmethod
     def of(cls, nest: Nest, unit: VectorUnit) -> "_Problem":
@@ -93,7 +96,13 @@ class _Problem:
             slides=slides_of(nest) if unit.in_order_latency else (),
             is_on_words=nest.is_on_words or nest.arithmetic.orders_as_integers,
             core_costs=CoreCosts.of(nest, unit) if unit.core else None,
+            chosen=None if nest.careful else chosen_tile(nest.choice, unit),
         )
+
+    def rows_share(self, axis: int | None) -> str | None:
+        if axis is None:
+            return None
+        return "input" if not self.x_varies[axis] else "weights" if not self.w_varies[axis] else "nothing"
 
     @property
     def most_rows(self) -> int:
@@ -183,6 +192,11 @@ class _Column:
     row_axis: int | None
     heights: Shares
 
+    def tile(self, problem: _Problem, vectors: int) -> TileShape:
+        return TileShape(
+            self.heights[0][1] if self.heights else 1, vectors, problem.rows_share(self.row_axis)
+        )
+
 
 def vector_count(elements: int, unit: VectorUnit) -> int:
     return math.ceil(elements / unit.lanes)
@@ -198,13 +212,15 @@ def _share_columns(extent: int, width: int) -> Shares:
     return tuple((n, size) for n, size in ((extent // width, width), (1, extent % width)) if n and size)
 
 
-def _columns(problem: _Problem, vectors: int) -> Iterator[_Column]:
+def _columns(problem: _Problem, vectors: int, *, crowded: bool = False) -> Iterator[_Column]:
+    """With `crowded`, also those that leave registers for little but their accumulators."""
     *outer, _ = problem.extents
     yield _Column(math.prod(outer) * problem.tile_cycles(None, 1, vectors), None, ())
     for axis, extent in reversed(list(enumerate(outer))):
         for most in range(2, min(extent, problem.most_rows) + 1):
             # The careful kernel rarely runs, so it is kept small: one height, one vector.
-            if problem.fits(most, vectors, axis) and not (problem.careful and extent % most):
+            fits = problem.fits(most, vectors, axis) or (crowded and most * vectors < problem.unit.registers)
+            if fits and not (problem.careful and extent % most):
                 heights = share_rows(extent, most)
                 cycles = sum(count * problem.tile_cycles(axis, rows, vectors) for count, rows in heights)
                 yield _Column(cycles * math.prod(outer) / extent, axis, heights)
@@ -212,7 +228,10 @@ def _columns(problem: _Problem, vectors: int) -> Iterator[_Column]:
 
 @lru_cache(4096)
 def _best_column(problem: _Problem, width: int) -> _Column:
-    return min(_columns(problem, vector_count(width, problem.unit)), key=lambda column: column.cycles)
+    vectors = vector_count(width, problem.unit)
+    possible = _columns(problem, vectors, crowded=True) if problem.chosen else ()
+    chosen = [column for column in possible if column.tile(problem, vectors) == problem.chosen]
+    return min(chosen or _columns(problem, vectors), key=lambda column: column.cycles)
 
 
 def _cycles(problem: _Problem, width: int) -> float:
@@ -220,16 +239,42 @@ def _cycles(problem: _Problem, width: int) -> float:
     return sum(count * _best_column(problem, size).cycles for count, size in shares)
 
 
+def _vector_counts(problem: _Problem) -> range:
+    most = 1 if problem.careful else min(MAX_VECTORS, vector_count(problem.extents[-1], problem.unit))
+    return range(1, most + 1)
+
+
 @lru_cache(4096)
 def _best_width(problem: _Problem) -> int:
-    most = 1 if problem.careful else min(MAX_VECTORS, vector_count(problem.extents[-1], problem.unit))
-    widths = [vectors * problem.unit.lanes for vectors in range(1, most + 1) if problem.fits(1, vectors)]
+    if problem.chosen and problem.chosen.vectors in _vector_counts(problem):
+        return problem.chosen.vectors * problem.unit.lanes
+    widths = [vectors * problem.unit.lanes for vectors in _vector_counts(problem) if problem.fits(1, vectors)]
     return min(widths, key=partial(_cycles, problem))
 
 
 def nest_cycles(nest: Nest, unit: VectorUnit) -> float:
     problem = _Problem.of(bunch_taps(nest, unit), unit)
     return _cycles(problem, _best_width(problem))
+
+
+def nest_tile(nest: Nest, unit: VectorUnit) -> TileShape:
+    """That of its widest and tallest region."""
+    problem = _Problem.of(bunch_taps(nest, unit), unit)
+    width = _best_width(problem)
+    return _best_column(problem, width).tile(problem, vector_count(width, unit))
+
+
+def nest_tiles(nest: Nest, unit: VectorUnit) -> dict[TileShape, float]:
+    """Every tile that may be chosen, with the nest's estimated cycles."""
+    problem, found = _Problem.of(bunch_taps(replace(nest, choice=None), unit), unit), dict[TileShape, float]()
+    for vectors in _vector_counts(problem):
+        (count, _), *tail = _share_columns(problem.extents[-1], vectors * unit.lanes)
+        rest = sum(_best_column(problem, size).cycles for _, size in tail)
+        for column in _columns(problem, vectors, crowded=True):
+            tile = column.tile(problem, vectors)
+            spills = 1 if problem.fits(tile.rows, vectors, column.row_axis) else CROWDED
+            found[tile] = min(found.get(tile, math.inf), count * column.cycles * spills + rest)
+    return found
 
 
 def _cut(nest: Nest, axis: int, shares: Shares) -> Iterator[Nest]:

@@ -41,8 +41,9 @@ class Bench:
         device: str = "local",
         threads: int = 1,
         core: int | None = None,
+        fewest_runs: int = _FEWEST_RUNS,
     ) -> None:
-        self.manifest, self._batch = read_manifest(bundle), batch
+        self.manifest, self._batch, self._fewest_runs = read_manifest(bundle), batch, fewest_runs
         self._runner, library = open_runner(device, bundle, self.manifest)
         self.triple = ARCHITECTURES[self._runner.machine].triple  # a 64-bit kernel may run 32-bit code
         self._usable = usable_cores(self._runner)
@@ -54,7 +55,7 @@ class Bench:
             self.machine = replace(self.machine, pinned=[])
         is_cuda = self.manifest.target == images.TARGET
         self.gpu = gpu_text(self._runner, "cuDeviceGetName") if is_cuda else None
-        Network(self.manifest, self._model, device, 1).run(inputs)
+        self.outputs = Network(self.manifest, self._model, device, 1).run(inputs)
         self.instruction_set = self._model.instruction_set(self.machine.features)
         self._runner.use_quick_clock()
 
@@ -74,12 +75,12 @@ class Bench:
                     self._pin(self._usable)
 
     def _time(self, calls: Sequence[Call], seconds: float) -> np.ndarray:
-        runner = self._runner
+        runner, fewest = self._runner, self._fewest_runs
         with self._pinned():
             runner.repeat(calls, seconds * _WARM_UP_SHARE)
-            times = runner.time(calls, seconds, max(_FEWEST_RUNS, _MOST_TIMES // len(calls)))
-            if len(times) < _FEWEST_RUNS:
-                times = np.concatenate([times, runner.time(calls, 1e9, _FEWEST_RUNS - len(times))])
+            times = runner.time(calls, seconds, max(fewest, _MOST_TIMES // len(calls)))
+            if len(times) < fewest:
+                times = np.concatenate([times, runner.time(calls, 1e9, fewest - len(times))])
             # A mean, because a phone's clock ticks more slowly than it can be read.
             clock = np.sort(runner.time([_NO_FUNCTION], 1, _CLOCK_RUNS), axis=0)[: -_CLOCK_RUNS // 100].mean()
         return np.maximum(times - clock, 0)

@@ -73,6 +73,8 @@ class Manifest:
     copies_outputs: bool = False  # after the last layer, because no layer writes one of them in place
     # For a microcontroller: its flash, RAM and stack. docs/microcontrollers.md lists the keys.
     footprint: dict[str, int] | None = None
+    # What a tuning file changed, if one was read. docs/tuning.md lists the keys.
+    tuning: dict[str, Any] | None = None
 
     @property
     def library(self) -> str:
@@ -85,8 +87,9 @@ class Manifest:
 
     def as_json(self) -> dict[str, Any]:
         fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
-        if self.accuracy is None:
-            del fields["accuracy"]
+        for name in ("accuracy", "tuning"):
+            if fields[name] is None:
+                del fields[name]
         return fields
 
 

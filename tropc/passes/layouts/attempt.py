@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tropc.ir.choice import Choice
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Contraction
 from tropc.ir.program import Kernel, Nest, Reduction
@@ -32,6 +33,9 @@ class Layout:
     panel_width: int | None
     streams: Sequence[Reduction] = ()  # in place of the nests
     stencils: Sequence[Stencil] = ()  # likewise, to be run one after another
+    # Tells the layouts of one schedule apart. Tuning files store it, so it must keep its meaning.
+    variant: str = ""
+    tiled: Nest | None = None  # what `nests` were cut from
 
     @property
     def weight_format(self) -> object:
@@ -43,8 +47,14 @@ class Attempt:
     """One layout under construction."""
 
     def __init__(
-        self, op: Contraction, placement: Placement, unit: VectorUnit, panel_width: int | None
+        self,
+        op: Contraction,
+        placement: Placement,
+        unit: VectorUnit,
+        panel_width: int | None,
+        choice: Choice | None = None,
     ) -> None:
+        self.choice = choice
         self.op, self.placement, self.unit, self.panel_width = op, placement, unit, panel_width
         self.before, self.after = Stager(unit), Stager(unit)
 
@@ -85,13 +95,14 @@ class Attempt:
             axis,
             *range(nest.parallel_axes, nest.x.rank),
         ]
-        nest = nest.rewrite(lambda view: view.permute(order)).simplified()
+        nest = replace(nest.rewrite(lambda view: view.permute(order)).simplified(), choice=self.choice)
         width = self.panel_width or tile_width(nest, self.unit) if panels else None
         if width:
             nests = [self._panelled(column, nest) for column in cut_columns(nest, width)]
         else:
             nests = [self._with_splat_weights(self._vector_ready(nest, ()))]
-        return self.layout(schedule, sum(nest_cycles(n, self.unit) for n in nests), nests, width)
+        cycles = sum(nest_cycles(each, self.unit) for each in nests)
+        return replace(self.layout(schedule, cycles, nests, width), tiled=nest if width else nests[0])
 
     def layout(
         self,

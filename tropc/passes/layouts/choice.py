@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from tropc.ir.choice import Choice
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import Contraction, Convolution, InnerProduct, MatMul
 from tropc.ir.program import Layer
@@ -28,9 +29,14 @@ def output_orders(op: Contraction) -> list[Sequence[int]]:
 
 
 def layouts(
-    op: Contraction, placement: Placement, unit: VectorUnit, panel_width: int | None = None
+    op: Contraction,
+    placement: Placement,
+    unit: VectorUnit,
+    panel_width: int | None = None,
+    choice: Choice | None = None,
 ) -> Iterator[Layout]:
-    attempt = partial(Attempt, placement=placement, unit=unit, panel_width=panel_width)
+    """With `choice`, they take its tile if they can."""
+    attempt = partial(Attempt, placement=placement, unit=unit, panel_width=panel_width, choice=choice)
     if isinstance(op, InnerProduct):
         yield from streamed_layouts(op, partial(attempt, op), partial(inner_product_nest, op, placement))
         return
@@ -61,6 +67,16 @@ def best_layout(
         layouts(op, placement, unit, like.panel_width if like else None),
         key=lambda layout: (like is not None and layout.weight_format != like.weight_format, layout.cycles),
     )
+
+
+def chosen_layout(
+    op: Contraction, placement: Placement, unit: VectorUnit, choice: Choice, like: Layout | None = None
+) -> Layout | None:
+    """The one that `choice` names, if there is such a one."""
+    found = layouts(op, placement, unit, like.panel_width if like else None, choice)
+    name = choice.plan.layout, choice.plan.variant
+    named = (layout for layout in found if (layout.schedule, layout.variant) == name)
+    return min(named, key=lambda layout: layout.cycles, default=None)
 
 
 def layout_on_same_weights(op: MatMul, placement: Placement, unit: VectorUnit, like: Layer) -> Layout:

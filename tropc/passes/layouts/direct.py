@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tropc.ir.choice import Choice
 from tropc.ir.expression import IDENTITY, Literal
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import INT32, REDUCER_IDENTITY, Convolution, Value
@@ -71,7 +72,13 @@ def careful_stencil(stencil: Stencil) -> Stencil:
 
 
 def _stencil(
-    op: Convolution, x: View, w: View, target: View, extras: Sequence[View], unit: VectorUnit
+    op: Convolution,
+    x: View,
+    w: View,
+    target: View,
+    extras: Sequence[View],
+    unit: VectorUnit,
+    choice: Choice | None = None,
 ) -> Stencil:
     """`op` gives the geometry and the weights' values, and `x` has its size."""
     assert op.w.data is not None
@@ -91,6 +98,7 @@ def _stencil(
         epilogue=op.epilogue,
         extras=tuple(extras),
         flat=_is_flat(op, op.w.data),
+        choice=choice,
     )
     stencil = _with_rows(stencil, best_tile(Problem.of(stencil, unit)).rows)
     if not any(map(any, op.pads[:-1])):
@@ -104,7 +112,7 @@ def _stencil(
     return replace(stencil, border=View.of(np.full(reach, stencil.padding, x.buffer.dtype)))
 
 
-def _finish(attempt: Attempt, stencils: Sequence[Stencil]) -> Layout | None:
+def _finish(attempt: Attempt, variant: str, stencils: Sequence[Stencil]) -> Layout | None:
     unit = attempt.unit
     for stencil in stencils:
         problem = Problem.of(stencil, unit)
@@ -117,7 +125,7 @@ def _finish(attempt: Attempt, stencils: Sequence[Stencil]) -> Layout | None:
         assignment_cycles(a, unit) for a in stored
     )
     handicap = _HANDICAP_IF_LOADS_ARE_HOISTED if unit.hoists_loads else _HANDICAP
-    return replace(attempt.layout(SCHEDULE, cycles * handicap), stencils=stencils)
+    return replace(attempt.layout(SCHEDULE, cycles * handicap), stencils=stencils, variant=variant)
 
 
 def _in_one_pass(op: Convolution, attempt: Attempt, *, copies: bool) -> Layout | None:
@@ -126,7 +134,8 @@ def _in_one_pass(op: Convolution, attempt: Attempt, *, copies: bool) -> Layout |
     unpadded = replace(op, pads=((0, 0),) * len(op.pads))
     x = padded_input(op if copies else unpadded, attempt, planar)
     views = x, placement[op.w], attempt.target(planar), placement.extras(op)
-    return _finish(attempt, [_stencil(unpadded if copies else op, *views, attempt.unit)])
+    stencil = _stencil(unpadded if copies else op, *views, attempt.unit, attempt.choice)
+    return _finish(attempt, "padded first" if copies else "in place", [stencil])
 
 
 def _pass_over(
@@ -192,7 +201,9 @@ def _separated(op: Convolution, attempt: Attempt) -> Layout | None:
         w = w.narrow(axis, 0, size)
     last = replace(last, epilogue=op.epilogue)
     return _finish(
-        attempt, [*stencils, _stencil(last, x, w, attempt.target(planar), placement.extras(op), unit)]
+        attempt,
+        "separated",
+        [*stencils, _stencil(last, x, w, attempt.target(planar), placement.extras(op), unit)],
     )
 
 

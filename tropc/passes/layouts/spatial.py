@@ -98,7 +98,9 @@ def spatial_layout(
     nest = _flatten_positions(nest, flattened) if nest and flattened > 1 else nest
     if nest is None or not attempt.before.is_vector_ready(nest.x, nest.vector_axis):
         return None
-    return attempt.finish("spatial", nest, nest.vector_axis)
+    source = "in place" if phases is None else f"phases {'x'.join(map(str, phases))}"
+    layout = attempt.finish("spatial", nest, nest.vector_axis)
+    return replace(layout, variant=f"{flattened}D run, {source}, rows of {op.w.shape[-1]} taps")
 
 
 def spatial_choices(op: Convolution) -> Iterator[tuple[Sequence[int] | None, int]]:

@@ -223,7 +223,9 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
         for region in stream.regions(tile)
     ]
     panel_width = stream.vectors(tile) * attempt.unit.lanes if is_matmul and not along_reduced else None
-    return attempt.layout(SCHEDULE, stream.cycles(tile), panel_width=panel_width, streams=streams)
+    layout = attempt.layout(SCHEDULE, stream.cycles(tile), panel_width=panel_width, streams=streams)
+    variant = f"along a {'reduced' if along_reduced else 'kept'} axis of {nest.shape[axis]}"
+    return replace(layout, variant=variant + ", regrouped" * bool(attempt.after.kernels))
 
 
 def _simplified(nest: Nest) -> Nest:

@@ -78,8 +78,18 @@ def _cpu(fields: dict[str, str]) -> str:
     return f"Cortex-{design}" if design else f"ARM core {part} of implementer {maker}"
 
 
+def _blocks(cpuinfo: str) -> list[dict[str, str]]:
+    return [_fields(block) for block in cpuinfo.split("\n\n")]
+
+
+def cpu_names(cpuinfo: str) -> set[str]:
+    """What `Machine.cpu` may be, depending on the core."""
+    blocks = _blocks(cpuinfo)
+    return set(map(_cpu, [block for block in blocks if "processor" in block] or blocks))
+
+
 def describe(runner: Runner, usable: list[int], pinned: list[int]) -> Machine:
-    blocks = [_fields(block) for block in runner.peek("/proc/cpuinfo").split("\n\n")]
+    blocks = _blocks(runner.peek("/proc/cpuinfo"))
     fields = next((block for block in blocks if block.get("processor") == str(pinned[0])), blocks[0])
     system = f"Linux {runner.peek('!uname -r')}"
     android = "!{ getprop ro.build.version.release && getprop ro.product.model; } 2>/dev/null"

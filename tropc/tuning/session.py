@@ -1,0 +1,94 @@
+"""Tune a graph into a file, and give a graph the choices that a file holds."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tropc.backends.selection import NATIVE
+from tropc.backends.targets import GpuTarget, Target
+from tropc.ir.graph import Graph
+from tropc.runtime.devices.machine import cpu_names
+from tropc.tuning.device import Build, OnDevice, measured_part, require_real
+from tropc.tuning.file import Json, Setting, plans_of, read_tuning, update_tuning
+from tropc.tuning.options import Measuring
+from tropc.tuning.search import Search
+from tropc.tuning.subject import Plans, Subject
+
+Progress = Callable[[str], None]
+
+
+def tune_into(
+    path: Path,
+    graph: Graph,
+    measuring: Measuring,
+    precision: str,
+    ranges: list | None,
+    build: Build,
+    progress: Progress,
+) -> None:
+    """`ranges` are those of the graph's inputs. The file is rewritten after each confirmed gain."""
+    start, target, device = time.monotonic(), measuring.target, measuring.device
+
+    def say(text: str) -> None:
+        progress(f"[{time.monotonic() - start:.0f} of {measuring.seconds:g} s] {text}")
+
+    say(f"Tuning on {device}, into {path}. Ctrl-C keeps what has been confirmed")
+    default = OnDevice(graph, target, build, device, ranges)
+    build_seconds, machine = time.monotonic() - start, default.bench.machine
+    require_real(machine, device)
+    part = measured_part(target, default.bench.instruction_set, device)
+    setting = Setting(target.name, target.cpu, precision, default.bench.instruction_set, machine.cpu)
+    subject = Subject(graph, part.unit)
+    # Written at once, so that a place that cannot take it is refused before the time is spent.
+    update_tuning(path, setting, (), {})
+    stored = plans_of([each for each in read_tuning(path)["tunings"] if Setting.of(each) == setting][-1])
+
+    def keep(plans: Plans) -> None:
+        update_tuning(path, setting, subject.operations, plans)
+
+    # A trial needs only the build that the device runs.
+    trial_target = (
+        target if target.companions else replace(target, instruction_sets=target.instruction_sets[:1])
+    )
+    load = partial(OnDevice, target=trial_target, build=build, device=device, ranges=ranges)
+    search = Search(subject, load, default, keep, say)
+    readable = {key: plan for key, plan in stored.items() if plan}
+    is_complete = search.run(readable, start + measuring.seconds, build_seconds)
+    say(f"Done: {search.outcome}" + ("" if is_complete else ". A larger --tune-seconds would try more"))
+
+
+def _section(path: Path, target: Target, precision: str) -> tuple[Json, Target] | None:
+    """The one that was tuned last, and the architecture that it is for. `native` takes only this CPU's."""
+    parts = {each.instruction_sets[0].name: each for each in target.slices}
+    here = cpu_names(Path("/proc/cpuinfo").read_text()) if target.name == NATIVE else None
+    for section in reversed(read_tuning(path)["tunings"]):
+        setting = Setting.of(section)
+        if (
+            (setting.target, setting.cpu, setting.precision) == (target.name, target.cpu, precision)
+            and setting.instruction_set in parts
+            and (here is None or setting.processor in here)
+        ):
+            return section, parts[setting.instruction_set]
+    return None
+
+
+def with_tuning(
+    path: Path, graph: Graph, target: Target | GpuTarget, precision: str
+) -> tuple[Graph, dict[str, Any]]:
+    """Also returns the manifest's account of it."""
+    found = _section(path, target, precision) if isinstance(target, Target) else None
+    if found is None:
+        return graph, {"file": path.name, "processor": None, "layers": [], "skipped": []}
+    section, part = found
+    subject, stored = Subject(graph, part.unit), plans_of(section)
+    plans = subject.applicable({key: plan for key, plan in stored.items() if plan})
+
+    def names(*, used: bool) -> list[str]:
+        keys = (key for key in subject.operations if key in stored and (key in plans) == used)
+        return list(dict.fromkeys(name for key in keys for name in subject.names(key)))
+
+    account = {"layers": names(used=True), "skipped": names(used=False)}
+    return subject.with_plans(plans), {"file": path.name, "processor": section["processor"], **account}
