@@ -142,12 +142,10 @@ def _with_early_addresses(issued: list[_Line], unit: VectorUnit) -> Iterator[_Li
         yield from (*early[place], line)
 
 
-def _addresses(line: _Line) -> list[_Line]:
-    return (
-        [line]
-        if "= getelementptr " in line.text
-        else [found for need in line.needs for found in _addresses(need)]
-    )
+def _addresses(splat: _Line) -> list[_Line]:
+    """It takes an insertion, which takes a load, which takes an address."""
+    behind = (each for insertion in splat.needs for load in insertion.needs for each in load.needs)
+    return [line for line in behind if "= getelementptr " in line.text]
 
 
 def _ordered_block(
