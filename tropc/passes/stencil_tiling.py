@@ -25,6 +25,7 @@ MAX_ROWS, MAX_OUTPUTS, VECTORS = 8, 12, (1, 2, 4)
 # Terms in a kernel's code. More take long to compile, and overflow the decoded-instruction cache.
 MAX_TERMS = 2400
 _BUNCH_SIZES = (3, 5, 7, 9)
+_STALLS = 1.25  # on an in-order core, for the shuffles at the borders and a window's chain of comparisons
 _TEMPORARIES = 5  # registers: two for the scan, and the sums in flight
 
 
@@ -229,7 +230,7 @@ class Problem:
         x_loads = tile.vectors * (fetches + lines * (stride - 1)) * (1 + unit.bytes / 64)
         loads = x_loads + weights
         if unit.loads_take_slots:  # as `tiling` estimates a nest there
-            return (slots - weights * unit.broadcast_takes_slot + IN_ORDER_LOAD * loads) / 2 + 2
+            return (slots - weights * unit.broadcast_takes_slot + IN_ORDER_LOAD * loads) / 2 * _STALLS + 2
         return max(slots / 2, loads / 2, LATENCY * count) + loads / 8 + 2
 
     def cycles(self, tile: Tile) -> float:
