@@ -16,7 +16,7 @@ _INTEGER_SHARE = 0.6
 _FEWEST_AS_INTEGERS = 5  # below this, the two candidates save no float comparison worth their cost
 
 
-def _on_bits(pick: Callable[[Expr, Expr], Expr], dtype: str, values: Sequence[Expr]) -> Expr:
+def on_bits(pick: Callable[[Expr, Expr], Expr], dtype: str, values: Sequence[Expr]) -> Expr:
     integers = [tirx.reinterpret(tir.vector_type(dtype, tir.lanes_of(value)), value) for value in values]
     return tirx.reinterpret(values[0].ty, functools.reduce(pick, integers))
 
@@ -33,7 +33,7 @@ def reduction_step(
     if arithmetic.orders_as_integers and unit.compares_integers:
         # Without the fence, LLVM regroups the comparisons of several taps, and runs out of registers.
         fence = tir.intrinsic("llvm.arithmetic.fence")
-        return lambda a, b: fence(_on_bits(SECOND_ON_NAN[name], "int32", (a, b)))
+        return lambda a, b: fence(on_bits(SECOND_ON_NAN[name], "int32", (a, b)))
     return functools.partial(float_order.of_numbers, name, unit)
 
 
@@ -51,5 +51,5 @@ def extreme_of(values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit)
     integers, floats = values[:as_integers], values[as_integers:]
     # If the two met directly, LLVM would choose between them as integers, in two instructions.
     return functools.reduce(
-        step, [*floats, _on_bits(signed, "int32", integers), _on_bits(unsigned, "uint32", integers)]
+        step, [*floats, on_bits(signed, "int32", integers), on_bits(unsigned, "uint32", integers)]
     )

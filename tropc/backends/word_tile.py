@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
-from tropc.backends.extrema import reduction_step
+from tropc.backends.extrema import on_bits, reduction_step
 from tropc.backends.tap_table import TapTable
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.machine import VectorUnit
@@ -22,6 +22,7 @@ from tropc.ir.program import Nest
 from tropc.ir.view import View
 
 STEPS = {"sum": tirx.Add, "min": tirx.Min, "max": tirx.Max}
+_OPPOSITE = {"min": "max", "max": "min"}
 _Take = Callable[[Sequence[Expr], Expr], Stmt]
 # So many pairs of int8 can be summed in an int16.
 _PAIRS_IN_INT16 = 128
@@ -101,7 +102,10 @@ class _SplitRegisters(_Registers):
         self._on_bits = math.prod(tile.shape[:2]) // 2 * self._lanes
 
     def __getitem__(self, cell: Sequence[Expr]) -> Expr:
-        from_bits = self._step(self._signed[cell], self._unsigned[cell])
+        # The unsigned extreme is right if it is negative. If not, it becomes a pattern that cannot win.
+        losing = tir.splat(tir.constant(-(self._reducer == "max"), "int32"), self._lanes)
+        negative = as_numbers(tirx.Min(as_numbers(self._unsigned[cell], INT32), losing), FLOAT32)
+        from_bits = on_bits(STEPS[_OPPOSITE[self._reducer]], "uint32", (self._signed[cell], negative))
         return tirx.Select(tirx.LT(self.place(cell), self._on_bits), from_bits, super().__getitem__(cell))
 
     def start(self, cell: Sequence[Expr], vector: Expr) -> Stmt:
@@ -110,14 +114,11 @@ class _SplitRegisters(_Registers):
         return tirx.stmt_seq(*(start(cell, vector) for start in starts))
 
     def include(self, cell: Sequence[Expr], vector: Expr) -> Stmt:
-        def on_bits(registers: _Registers, reducer: str, dtype: str) -> Stmt:
-            patterns = (as_numbers(each, np.dtype(dtype)) for each in (registers[cell], vector))
-            return registers.start(cell, as_numbers(STEPS[reducer](*patterns), FLOAT32))
-
+        signed, unsigned, reducer = self._signed, self._unsigned, self._reducer
         return tirx.stmt_seq(
             super().start(cell, self._step(super().__getitem__(cell), vector)),
-            on_bits(self._signed, self._reducer, "int32"),
-            on_bits(self._unsigned, "min" if self._reducer == "max" else "max", "uint32"),
+            signed.start(cell, on_bits(STEPS[reducer], "int32", (signed[cell], vector))),
+            unsigned.start(cell, on_bits(STEPS[_OPPOSITE[reducer]], "uint32", (unsigned[cell], vector))),
         )
 
 
