@@ -26,6 +26,7 @@ MAX_ROWS, MAX_OUTPUTS, VECTORS = 8, 12, (1, 2, 4)
 MAX_TERMS = 2400
 _BUNCH_SIZES = (3, 5, 7, 9)
 _STALLS = 1.25  # on an in-order core, for the shuffles at the borders and a window's chain of comparisons
+_MOST_STRIDED_ROWS = 3  # with more, LLVM spills
 _TEMPORARIES = 5  # registers: two for the scan, and the sums in flight
 
 
@@ -193,6 +194,8 @@ class Problem:
         kept_x = size * tile.vectors if tile.rows > 1 else size if tile.outputs > 1 else 0
         if self.across.stride > 1:
             # Bunches by rows meet the same vectors again, which LLVM keeps; and shuffles have their patterns.
+            if tile.rows > _MOST_STRIDED_ROWS:
+                return False
             shared = len(bunches) > 1 and tile.rows > 1
             kept_x = self._fetches(tile.rows, tile.bunch)[0] * tile.vectors if shared else kept_x
             kept_x += 2 * self.across.stride - 2

@@ -24,7 +24,7 @@ from tropc.passes.staging import SHORT_STRIDE, assignment_cycles
 from tropc.passes.stencil_tiling import MAX_TERMS, VECTORS, Problem, best_tile, stencil_cycles
 
 SCHEDULE = "stencil"
-_MOST_OUTPUTS = 32  # per group; with more, a copy costs next to nothing
+_MOST_OUTPUTS = 32  # per group; with more, a copy costs next to nothing, and only masks can be saved
 _FEWEST_REGISTERS = 16
 _MOST_SPAN = 256  # columns under a window
 _MOST_PITCH = 2048  # between the rows of a volume whose planes are padded
@@ -220,7 +220,7 @@ def _suits(op: Convolution, weights: np.ndarray, unit: VectorUnit) -> bool:
         and unit.registers >= _FEWEST_REGISTERS
         and unit.lanes > 1
         and op.strides[-1] <= SHORT_STRIDE
-        and op.w.shape[0] // op.groups <= _MOST_OUTPUTS
+        and (op.w.shape[0] // op.groups <= _MOST_OUTPUTS or not _live_taps(op, weights).all())
         and max(*op.pads[-1], (op.w.shape[-1] - 1) * op.dilations[-1]) <= _MOST_SPAN
         and bool(_live_taps(op, weights).any())
     )
