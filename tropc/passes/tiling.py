@@ -27,7 +27,7 @@ MAX_VECTORS = 8
 MAX_CAREFUL_ROWS = 4
 BUNCH_TEMPORARIES = 12  # registers for the sums in flight, and for operands that neighbouring rows share
 BUNCHED_SLOTS = 1.6  # what a term in a bunch costs, against 2 for a float add and max
-LANE_SHIFT_SLOTS = 12  # to take four lanes out, shift each by its own count, and put them back
+LANE_SHIFT_SLOTS = 6  # to shift four lanes one by one, beside other work on the vector pipes
 # The largest tiles that LLVM keeps in 32 registers when it hoists sums, by the reduction's stages.
 HOISTED_CELLS, HOISTED_VECTORS = {1: 16, 2: 6}, 4
 TEMPORARIES = {16: 2, 32: 5}  # by registers; with 32, a tile that fills them gains nothing and may spill
