@@ -18,7 +18,7 @@ from tropc.passes.tiling import nest_cycles, nest_tile, nest_tiles
 MOST_TRIES = 32
 _HOPELESS = 1.7  # times the best so far, as estimated
 # Each try of a layout, and of a width within it, makes the next like it so much less promising.
-_SAME_LAYOUT, _SAME_WIDTH = 0.03, 0.06
+_SAME_LAYOUT, _SAME_WIDTH = 0.03, 0.1
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ def _layout_of(plan: Plan) -> Plan:
 
 
 def _width_of(plan: Plan) -> Plan:
-    return replace(plan, tile=plan.tile and TileShape(1, plan.tile.vectors, plan.tile.rows_share))
+    return replace(
+        plan, sliced=False, tile=plan.tile and TileShape(1, plan.tile.vectors, plan.tile.rows_share)
+    )
 
 
 class Queue:

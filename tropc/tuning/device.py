@@ -69,7 +69,7 @@ def measured_part(target: Target, instruction_set: str, device: str) -> Target:
             return each
     raise TropcError(
         f"--tune: {device} runs the {instruction_set} build of target {target.name}, whose layouts are "
-        "arranged for wider vectors. Name the device's CPU with --cpu, or on this machine use --target native."
+        "arranged for wider vectors. Name the device's CPU with --cpu, or use --target native here."
     )
 
 

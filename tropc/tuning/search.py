@@ -24,7 +24,8 @@ from tropc.tuning.subject import Plans, Subject
 
 LEAST_GAIN = 0.02  # two loads of one bundle can differ by nearly this
 LEAST_SHARE = 0.01  # of the model's time, for a layer to be tuned
-TURNS = 5
+TURNS, _TRIALS_PER_ROUND = 5, 3
+_MARGIN = 1.2  # on the last step's time, as the estimate of the next
 _TOLERANCE = 1e-4  # of an output's largest magnitude, for sums in another order
 
 
@@ -89,10 +90,9 @@ class Search:
         keep: Callable[[Plans], None] = lambda _: None,
         say: Callable[[str], None] = lambda _: None,
         clock: Callable[[], float] = time.monotonic,
-        least_share: float = LEAST_SHARE,
     ) -> None:
         self._subject, self._load, self._keep, self._say, self._clock = subject, load, keep, say, clock
-        self.default, self.best, self._least_share = default, default, least_share
+        self.default = self.best = default
         self.plans: Plans = {}
         self.queues: dict[Key, Queue] = {}
         self._standing: dict[Key, float] = {}  # the adopted plan's time, as a share of the queue's first
@@ -104,6 +104,9 @@ class Search:
         start = self._clock()
         yield
         self._step_seconds = self._clock() - start
+
+    def _has_time(self, steps: int, deadline: float) -> bool:
+        return self._clock() + steps * self._step_seconds * _MARGIN <= deadline
 
     def _loaded(self, plans: Plans) -> Loaded | None:
         try:
@@ -124,20 +127,24 @@ class Search:
         self.plans, self.best, self._default_seconds, self._best_seconds = plans, loaded, default, new
         return True
 
-    def _resume(self, stored: Plans) -> None:
+    def _resume(self, stored: Plans, deadline: float) -> bool:
+        """Without the time to judge them, stored plans stay as they are."""
+        if not self._has_time(1, deadline):
+            return False
         if plans := self._subject.applicable(stored):
             with self._step():
                 loaded = self._loaded(plans)
                 holds = loaded and self._adopt_if_no_slower(plans, loaded)
             self._say(f"The stored choices {'still hold' if holds else 'no longer beat the default'}")
         self._keep(self.plans)
+        return True
 
-    def _fill_queues(self, deadline: float) -> None:
+    def fill_queues(self, deadline: float, least_share: float = LEAST_SHARE) -> None:
         seconds, subject = layer_turns(self.best)[0].min(0), self._subject
         shares = {key: _over(subject.layers(key), seconds) / seconds.sum() for key in subject.operations}
         sites = subject.sites(self.plans)
         for key in sorted(shares, key=lambda key: -shares[key]):
-            if shares[key] >= self._least_share and self._clock() < deadline:
+            if shares[key] >= least_share and self._clock() < deadline:
                 self.queues[key], self._standing[key] = Queue(sites[key][0]), 1.0
 
     def _next_trial(self) -> dict[Key, tuple[Candidate, set[int]]]:
@@ -182,8 +189,8 @@ class Search:
                         self._standing[win.key] = self.queues[win.key].measured[win.plan]
                         self._moved |= {win.key} if win.layers != self._subject.layers(win.key) else set()
                     return
-            has_time = self._clock() + self._step_seconds <= deadline
-            found = (again if len(again) < len(found) else found[: len(found) // 2]) if has_time else []
+            fewer = again if len(again) < len(found) else found[: len(found) // 2]
+            found = fewer if self._has_time(1, deadline) else []
 
     @property
     def outcome(self) -> str:
@@ -195,21 +202,22 @@ class Search:
             f"against {scaled(self._default_seconds, 's')} by default"
         )
 
-    def run(self, stored: Plans, deadline: float, build_seconds: float, trials_per_round: int = 3) -> bool:
-        """Whether the candidates ran out before the time. It starts nothing that would end past it."""
+    def explore(self, deadline: float, most_trials: float = math.inf) -> list[_Win] | None:
+        """None if no trial was left, or no time. Some is kept back for one more build."""
+        found, trials = list[_Win](), 0
+        while trials < most_trials and self._has_time(2, deadline) and (trial := self._next_trial()):
+            with self._step():
+                found += self._try(trial)
+            trials += 1
+            self._say(self.outcome)
+        return found if trials else None
+
+    def run(self, stored: Plans, deadline: float, build_seconds: float) -> bool:
+        """Whether the candidates ran out before the time. It starts nothing that should end past it."""
         self._step_seconds = build_seconds
-        self._resume(stored)
-        self._fill_queues(deadline)
-        while True:
-            found, trials = list[_Win](), 0
-            # Time is kept back for confirming the winners, which may take two builds.
-            while trials < trials_per_round and self._clock() + 3 * self._step_seconds <= deadline:
-                if not (trial := self._next_trial()):
-                    break
-                with self._step():
-                    found += self._try(trial)
-                trials += 1
-                self._say(self.outcome)
-            if not trials:
-                return self._clock() < deadline and not self._next_trial()
+        if not self._resume(stored, deadline):
+            return False
+        self.fill_queues(deadline)
+        while (found := self.explore(deadline, _TRIALS_PER_ROUND)) is not None:
             self._confirm(_apart(found), deadline)
+        return self._clock() < deadline and not self._next_trial()

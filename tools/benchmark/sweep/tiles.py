@@ -1,6 +1,7 @@
 """How much the default layout and tile lose to the best that `--tune`'s search finds, on random layers."""
 
 import argparse
+import math
 import statistics
 import tempfile
 import time
@@ -26,7 +27,7 @@ from tropc.tuning.search import Search, layer_turns
 from tropc.tuning.subject import Subject
 
 FAMILIES = ("images", "few channels", "depthwise", "audio", "volumes", "products")
-PAIRS = range(2_000_000, 60_000_000)
+PAIRS = range(1_000_000, 40_000_000)
 SECONDS = 26  # for each build
 
 
@@ -65,12 +66,13 @@ def losses(workloads: Sequence[Workload], cpu: str | None, seconds: float) -> li
         onnx.save(side_by_side(workloads), Path(folder, "layers.onnx"))
         subject = Subject(load_graph(Path(folder, "layers.onnx")), target.unit)
     load = partial(OnDevice, target=target, build=trial_builder("layers"), device="local")
-    search = Search(subject, load, load(subject.graph), least_share=0)
-    search.run({}, start + seconds, 0, trials_per_round=1000)
+    search = Search(subject, load, load(subject.graph))
+    search.fill_queues(math.inf, least_share=0)
+    search.explore(start + seconds)
     measured = {key: search.queues[key].measured for key in subject.operations}
     best = {key: min(times, key=times.__getitem__) for key, times in measured.items() if times}
     best = {key: plan for key, plan in best.items() if measured[key][plan] < 1}
-    before, after = layer_turns(load(subject.graph), load(subject.with_plans(best))).min(1)
+    before, after = layer_turns(search.default, load(subject.with_plans(best))).min(1)
     sites, found = subject.sites({}), []
     for workload, key in zip(workloads, subject.operations, strict=True):
         (layer,), default = subject.layers(key), sites[key][0].plan
@@ -87,8 +89,10 @@ def _described(plan: Plan) -> str:
 
 def tiles_section(options: argparse.Namespace) -> None:
     cpus = {"native": None} | ({"AVX2": "haswell"} if host.runs("x86_64", "avx512") else {})
-    workloads = [*draw_layers(options.seed), *draw_layers(options.seed + 1)]
-    results = {build: losses(workloads, cpu, SECONDS) for build, cpu in cpus.items()}
+    results = {
+        build: losses(list(draw_layers(seed)), cpu, SECONDS)
+        for seed, (build, cpu) in enumerate(cpus.items(), options.seed)
+    }
     print_table(
         f"What the default loses to the best candidate, seed {options.seed}",
         ["Build", "Layers", "Candidates", "Median", "Worst", "Over 10%"],
