@@ -8,7 +8,7 @@ from tropc.ir.operations import INT8
 from tropc.ir.program import Nest
 
 # Copies and streamed layouts are estimated in the cycles of a large core, each of which does about this many.
-INSTRUCTIONS_PER_CYCLE = 3
+_INSTRUCTIONS_PER_CYCLE = 3
 _UNROLLED_INSTRUCTIONS = 120  # in a loop's body. More would buy a few percent with much flash
 _LOOP_INSTRUCTIONS = 4
 _SOFT_FLOAT_CALL = 50
@@ -41,7 +41,7 @@ class CoreCosts:
         if has_floats and not core.fpu:
             registers, term = _KEPT_ACROSS_CALLS, _SOFT_FLOAT_CALL * (powers.terms if powers else 1.0)
         elif powers:
-            term = powers.terms * (2 if not has_floats else 4)
+            term = powers.terms * (4 if has_floats else 2)
         elif has_floats:
             registers = registers if is_vector else _FLOAT_REGISTERS // (1 + nest.has_two_stages)
             term = 1 if is_product else 2 if core.has_maxnum else 5
@@ -50,7 +50,7 @@ class CoreCosts:
         else:
             term = 2 if is_vector else 3 if arithmetic.packed else 4
         unpacks = is_product and arithmetic.packed == INT8
-        is_scattered = not nest.target.is_contiguous_along(nest.vector_axis)
+        store = 2 if nest.target.is_contiguous_along(nest.vector_axis) else 2 * unit.lanes
         return cls(
             registers - (not is_product or bool(powers)),  # one holds the term
             term,
@@ -61,10 +61,7 @@ class CoreCosts:
             x_registers=1 + unpacks,
             # What does not fit of a decoded weight comes from the stack sooner than it is decoded again.
             w_registers=min(powers.fields, 4) if powers and core.thumb2 else 1 + unpacks,
-            finish=2
-            + len(calls(nest.epilogue))
-            + 4 * bool(arithmetic.packed)
-            + 2 * (unit.lanes - 1) * is_scattered,
+            finish=len(calls(nest.epilogue)) + 4 * bool(arithmetic.packed) + store,
         )
 
     def fits(self, rows: int, vectors: int, x_varies: bool, w_varies: bool, lanes: int) -> bool:
@@ -89,4 +86,4 @@ class CoreCosts:
         step = cells * self.term + x_loads * (1 + self.x_decoding) + w_loads * (1 + self.w_decoding)
         step += broadcasts * self.broadcast + _LOOP_INSTRUCTIONS / 2
         step += far_loads * self.far_load
-        return (step * steps + cells * self.finish + 2 * _LOOP_INSTRUCTIONS) / INSTRUCTIONS_PER_CYCLE
+        return (step * steps + cells * self.finish + 2 * _LOOP_INSTRUCTIONS) / _INSTRUCTIONS_PER_CYCLE

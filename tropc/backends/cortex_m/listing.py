@@ -56,22 +56,10 @@ def write_listing(module: str, triple: str, instruction_set: InstructionSet, pat
     source = path.with_suffix(".ll")
     module = _PIN_DECLARATION.sub(_PIN_DEFINITION, llvm_text.tidied(module, "hidden", _ATTRIBUTES))
     source.write_text(_VECTOR_COMPARISON.sub(_fenced_comparison, module))
-    zig(
-        *(
-            "clang",
-            f"--target={triple}",
-            f"-mcpu={instruction_set.llvm_cpu}",
-            *_OPTIONS,
-            *stack_report(path.stem),
-        ),
-        *(
-            word
-            for feature in instruction_set.llvm_features
-            for word in ("-Xclang", "-target-feature", "-Xclang", feature)
-        ),
-        *("-S", source.name, "-o", path.name),
-        folder=path.parent,
-    )
+    options = [f"--target={triple}", f"-mcpu={instruction_set.llvm_cpu}", *_OPTIONS, *stack_report(path.stem)]
+    for feature in instruction_set.llvm_features:
+        options += ["-Xclang", "-target-feature", "-Xclang", feature]
+    zig("clang", *options, "-S", source.name, "-o", path.name, folder=path.parent)
     path.write_text(_UNWANTED.sub("", path.read_text()) + _EITHER_FLOAT_ABI)
 
 
