@@ -10,8 +10,10 @@ from tests.backends.test_properties import check_cases
 from tests.formulas import tropical_conv, tropical_matmul
 from tests.models import normal, parse
 from tests.random_layers import Case, random_stencil, side_by_side
+from tropc.ir.reference import run_graph
 from tropc.passes import slicing
 from tropc.passes.layouts.choice import layouts
+from tropc.pipeline import load_graph
 
 INF, NAN = np.inf, np.nan
 CONV = "ai.tropc.TropicalConv"
@@ -151,3 +153,18 @@ def test_a_flat_window_beside_a_relu_is_not_compared_as_integers(build, load, op
     y, z = load(build(parse(f"m (float[1,1,9,40] x) => (float y, float z) {{ {body} }}", w=w), **options))(x)
     np.testing.assert_array_equal(y, tropical_conv(x, w, window="max", channel="max", pads=[1] * 4))
     assert (z == 5).all()
+
+
+@on("native", "arm")
+def test_pooling_as_a_flat_layer_keeps_every_value(build, load, options, save):
+    body = """y = MaxPool <kernel_shape=[9,13], pads=[4,6,4,6]> (x)
+              p = MaxPool <kernel_shape=[7,6], strides=[2,2], dilations=[1,2], ceil_mode=1> (x)
+              z = Neg (p)"""
+    model = parse(f"m (float[1,2,20,45] x) => (float y, float z) {{ {body} }}")
+    network, graph = load(build(model, **options)), load_graph(save(model))
+    for special in (-0.0, 1e-45, INF, -INF, NAN):
+        x = -np.abs(normal(1, 2, 20, 45))
+        x.flat[::211] = special
+        for got, want in zip(network(x), run_graph(graph, [x]), strict=True):
+            np.testing.assert_array_equal(got, want)
+            np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[want == 0]))

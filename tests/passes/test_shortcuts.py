@@ -60,6 +60,19 @@ def test_a_flat_box_is_separated(image_steps):
     assert sum(len(stencil.taps) for stencil in stencils(image_steps(np.full((31, 31), 0.5)))) < 2 * 31
 
 
+@pytest.mark.parametrize(
+    ("pooling", "is_flat_layer"),
+    [
+        ("MaxPool <kernel_shape=[15,15], pads=[7,7,7,7]>", True),
+        ("MaxPool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>", False),
+        ("AveragePool <kernel_shape=[15,15]>", False),
+    ],
+)
+def test_max_pooling_with_much_overlap_is_a_flat_layer(graph, pooling, is_flat_layer):
+    steps = lower(graph("float[1,1,60,200] x", f"y = {pooling} (x)"), AVX512.unit).steps
+    assert len(stencils(steps)) == (len(steps) if is_flat_layer else 0)
+
+
 @pytest.mark.parametrize("odd_one", [1e-30, -0.0, -INF])
 def test_a_box_with_one_other_weight_is_not_separated(image_steps, odd_one):
     w = np.zeros((9, 9))

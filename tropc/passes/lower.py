@@ -29,6 +29,7 @@ from tropc.ir.operations import (
 )
 from tropc.ir.program import Assignment, Kernel, Layer, Program, Reduction, kernels_of, with_fields
 from tropc.ir.view import MAX_BUFFER_ELEMENTS, Storage, View, coalesce
+from tropc.passes.flat_pooling import pooling_as_flat_layers
 from tropc.passes.gpu.contractions import fold_contraction
 from tropc.passes.gpu.operands import GpuEmitter
 from tropc.passes.guard import guarded_steps
@@ -230,6 +231,10 @@ def lower(
     """`like` is the program for another batch size, whose dense layers' packed weights are to be shared."""
     if isinstance(machine, VectorUnit) and machine.compares_integers:
         graph = mark_integer_order(graph)
+    arranged = dict.fromkeys(graph.operations, arrange)  # the caller knows nothing of what pooling becomes
+    if isinstance(machine, VectorUnit) and not machine.core:
+        graph = pooling_as_flat_layers(graph)
+    needed = set(graph.pruned().operations)
     inputs, outputs = (
         [
             (port.value, View.allocate(port.value.shape, Storage.CALLER, dtype=port.value.dtype))
@@ -239,12 +244,17 @@ def lower(
     )
     # A GPU's convolutions pad as they read, so they have no wishes.
     wishing = [
-        op for op in graph.operations if not (isinstance(machine, Gpu) and isinstance(op, Contraction))
+        op
+        for op in graph.operations
+        if op in needed and not (isinstance(machine, Gpu) and isinstance(op, Contraction))
     ]
     placement = Placement(dict(inputs), dict(outputs), wishing)
     twins = dict(zip(graph.operations, like.layers, strict=True)) if like else {}
     layers = tuple(
-        _lower_operation(op, placement, machine, twins.get(op), arrange) for op in graph.operations
+        _lower_operation(op, placement, machine, twins.get(op), arranged.get(op, sliced_layouts))
+        if op in needed
+        else Layer(())
+        for op in graph.operations
     )
     closing = Emitter()
     for value, output in outputs:

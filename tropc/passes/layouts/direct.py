@@ -155,7 +155,7 @@ def _pass_over(
         (extent + sum(pads) - (size - 1) * dilation - 1) // stride + 1
         for extent, size, stride, dilation, pads in zip(x.shape[2:], sizes, *fields.values(), strict=True)
     )
-    zeros = Value.constant(op.w.name, np.zeros((op.groups, 1, *sizes), x.dtype))
+    zeros = Value.constant(op.w.name, np.full((op.groups, 1, *sizes), -0.0, x.dtype))  # +0 would change -0
     output = Value(op.output.name, (*x.shape[:2], *extents), x.dtype)
     return replace(op, x=x, w=zeros, output=output, epilogue=IDENTITY, extras=(), **fields)
 
