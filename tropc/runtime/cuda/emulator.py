@@ -156,6 +156,7 @@ def _launcher(folder: Path, bundle: str | PathLike[str], manifest: Manifest) -> 
 
 def write_stand_in(bundle: str | PathLike[str], folder: str | PathLike[str]) -> None:
     """Put a libcuda.so.1 in `folder` that runs this bundle's kernels, for a program's LD_LIBRARY_PATH."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tropc-") as work:
         Path(folder, LIBRARY).write_bytes(_link_with_driver(Path(work), bundle, read_manifest(bundle), []))
 
