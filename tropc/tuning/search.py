@@ -119,12 +119,14 @@ class Search:
         self._say("Dropped a trial whose results differ from the default's")
         return None
 
-    def _adopt_if_no_slower(self, plans: Plans, loaded: Loaded) -> bool:
+    def _adopt_if_no_slower(self, plans: Plans, loaded: Loaded, *, are_stored: bool = False) -> bool:
+        """Stored plans have been confirmed before, so noise alone must not cost them their place."""
         bundles = self.default, self.best, loaded
-        default, best, new = np.min([[each.model_seconds() for each in bundles] for _ in range(TURNS)], 0)
-        if new > min(default, best):
+        default, best, new = np.array([[each.model_seconds() for each in bundles] for _ in range(TURNS)]).T
+        if wins(new, default) if are_stored else new.min() > min(default.min(), best.min()):
             return False
-        self.plans, self.best, self._default_seconds, self._best_seconds = plans, loaded, default, new
+        self.plans, self.best = plans, loaded
+        self._default_seconds, self._best_seconds = default.min(), new.min()
         return True
 
     def _resume(self, stored: Plans, deadline: float) -> bool:
@@ -134,8 +136,10 @@ class Search:
         if plans := self._subject.applicable(stored):
             with self._step():
                 loaded = self._loaded(plans)
-                holds = loaded and self._adopt_if_no_slower(plans, loaded)
-            self._say(f"The stored choices {'still hold' if holds else 'no longer beat the default'}")
+                holds = loaded and self._adopt_if_no_slower(plans, loaded, are_stored=True)
+            self._say(
+                f"The stored choices {'still hold' if holds else 'lose to the default, and are dropped'}"
+            )
         self._keep(self.plans)
         return True
 
@@ -196,7 +200,7 @@ class Search:
     def outcome(self) -> str:
         tried = f"{sum(len(queue.measured) for queue in self.queues.values())} candidates timed"
         if not self.plans:
-            return f"{tried}; the default stands"
+            return f"{tried}; no gain confirmed"
         return (
             f"{tried}; the model takes {scaled(self._best_seconds, 's')}, "
             f"against {scaled(self._default_seconds, 's')} by default"

@@ -20,7 +20,7 @@ Plans = Mapping[Key, Plan]
 
 class Subject:
     def __init__(self, graph: Graph, unit: VectorUnit) -> None:
-        self.graph, self._unit, self._keys, self._users = graph, unit, keys_of(graph), graph.users()
+        self.graph, self.unit, self._keys, self._users = graph, unit, keys_of(graph), graph.users()
         self._numbers = dict(zip(graph.operations, graph.layer_numbers(graph.operations), strict=True))
         self._closing = len(graph.layers())
         self.operations: dict[Key, list[Contraction]] = defaultdict(list)
@@ -30,7 +30,7 @@ class Subject:
     def with_plans(self, plans: Plans) -> Graph:
         def planned(op: Operation) -> Operation:
             if isinstance(op, Contraction) and (plan := plans.get(self._keys[op])):
-                return replace(op, choice=Choice(plan, self._unit))
+                return replace(op, choice=Choice(plan, self.unit))
             return op
 
         return replace(self.graph, operations=tuple(map(planned, self.graph.operations)))
@@ -43,7 +43,7 @@ class Subject:
             found[next(keys)].append(Site(op, placement, unit, *arranged))
             return arranged
 
-        lower(in_words(self.with_plans(plans), self._unit), self._unit, arrange=arrange)
+        lower(in_words(self.with_plans(plans), self.unit), self.unit, arrange=arrange)
         return found
 
     def applicable(self, plans: Plans) -> dict[Key, Plan]:
