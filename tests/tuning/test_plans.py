@@ -42,7 +42,10 @@ def test_random_layers_match_the_formula(save, tmp_path, monkeypatch, target, se
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("case", [model_set.MIXED_INT8, model_set.CSPNN], ids=str)
 def test_whole_models_match_the_reference(tmp_path, case, seed):
-    numerics, target = Numerics.of(calibrate=None, **case.options), select_target("native")
+    numerics, target = (
+        Numerics.of(case.precision, None, case.options["input_range"], False),
+        select_target("native"),
+    )
     graph = load_approximated(case.file, None, numerics)[0]
     write_bundle(with_arbitrary_plans(graph, target, np.random.default_rng(seed)), "net", target, tmp_path)
     case.check(load(tmp_path)(case.input))

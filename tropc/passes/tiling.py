@@ -36,7 +36,7 @@ LATENCY = 4  # cycles between dependent operations, on the slower cores
 CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
 IN_ORDER_CELLS = {16: 9, 32: 20}  # by registers; with more, LLVM's allocator spills although all would fit
 IN_ORDER_LOAD = 2  # cycles, for a vector's two halves, or for a broadcast and its address
-CROWDED = 1.1  # a guess at what a tile loses that is not known to fit the registers
+CROWDED = 1.35  # what a tile typically loses that is not known to fit the registers
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis

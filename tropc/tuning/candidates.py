@@ -1,7 +1,7 @@
 """The plans that one contraction could take where it stands, and the order in which to try them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tropc.ir.choice import Plan, TileShape
@@ -17,8 +17,8 @@ from tropc.passes.tiling import nest_cycles, nest_tile, nest_tiles
 
 MOST_TRIES = 32
 _HOPELESS = 1.7  # times the best so far, as estimated
-# Each try of a layout, and of a width within it, makes the next like it so much less promising.
-_SAME_LAYOUT, _SAME_WIDTH = 0.03, 0.1
+# Each try makes the next so much less promising, if it has the same schedule, or also the same width.
+_SAME_SCHEDULE, _SAME_WIDTH = 0.03, 0.08
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,8 @@ def _layout_of(plan: Plan) -> Plan:
     return replace(plan, tile=None)
 
 
-def _width_of(plan: Plan) -> Plan:
-    return replace(
-        plan, sliced=False, tile=plan.tile and TileShape(1, plan.tile.vectors, plan.tile.rows_share)
-    )
+def _traits(plan: Plan) -> tuple[Hashable, Hashable]:
+    return plan.layout, (plan.layout, plan.tile and (plan.tile.vectors, plan.tile.rows_share))
 
 
 class Queue:
@@ -98,7 +96,7 @@ class Queue:
         self._waiting = [each for each in candidates if each.plan != own]
         self._cycles = min(each.cycles for each in [c for c in candidates if c.plan == own] or candidates)
         self._corrections = {_layout_of(own): 1.0}
-        self._tries = Counter([_layout_of(own), _width_of(own)])
+        self._tries = Counter(_traits(own))
         self.measured: dict[Plan, float] = {}  # times, as shares of the first plan's
 
     def _expected(self, candidate: Candidate) -> float:
@@ -107,8 +105,8 @@ class Queue:
         return share * self._corrections[layout] if layout in self._corrections else share**0.6
 
     def _rank(self, candidate: Candidate) -> float:
-        layout, width = self._tries[_layout_of(candidate.plan)], self._tries[_width_of(candidate.plan)]
-        return self._expected(candidate) * (1 + _SAME_LAYOUT * layout + _SAME_WIDTH * width)
+        schedule, width = (self._tries[trait] for trait in _traits(candidate.plan))
+        return self._expected(candidate) * (1 + _SAME_SCHEDULE * schedule + _SAME_WIDTH * width)
 
     def peek(self) -> Candidate | None:
         bound = _HOPELESS * min([1, *self.measured.values()])
@@ -118,7 +116,7 @@ class Queue:
     def record(self, candidate: Candidate, share: float) -> None:
         plan, layout = candidate.plan, _layout_of(candidate.plan)
         self._waiting.remove(candidate)
-        self._tries.update([layout, _width_of(plan)])
+        self._tries.update(_traits(plan))
         self.measured[plan] = share
         correction = share * self._cycles / candidate.cycles
         self._corrections[layout] = min(correction, self._corrections.get(layout, correction))

@@ -26,7 +26,7 @@ from tropc.tuning.device import OnDevice, require_timeable
 from tropc.tuning.search import Search, layer_turns
 from tropc.tuning.subject import Subject
 
-FAMILIES = ("images", "few channels", "depthwise", "audio", "volumes", "products")
+FAMILIES = ("images", "few channels", "depthwise", "audio", "volumes", "products", "thin products")
 PAIRS = range(1_000_000, 40_000_000)
 SECONDS = 26  # for each build
 
