@@ -51,7 +51,7 @@ def test_a_file_of_format_1_still_applies(tropical_file, tmp_path):
         {"layout": "withdrawn"},
         {"layout": "channel-tiled", "tile": {"rows": 10**9, "vectors": 1, "rows_share": "weights"}},
         {"layout": "channel-tiled", "tile": {"rows": 2, "vectors": 0, "rows_share": "weights"}},
-        {"layout": "channel-tiled", "tile": {"rows": 2, "vectors": 1.0, "rows_share": "weights"}},
+        {"layout": "channel-tiled", "tile": {"rows": 2, "vectors": 1.5, "rows_share": "weights"}},
         {"layout": "channel-tiled", "tile": {"rows": 2, "vectors": 1, "rows_share": ["weights"]}},
         {
             "layout": "channel-tiled",
@@ -70,6 +70,17 @@ def test_an_entry_that_does_not_apply_is_skipped_and_named(file, subject, plan):
     edit(file, change)
     found = account(file, subject)
     assert found["skipped"] == ["wide"] and "narrow" in found["layers"]
+
+
+def test_an_entry_for_another_shape_is_counted(file, subject):
+    edit(file, lambda content: content["tunings"][0]["layers"][0]["layer"].update(input=[2, 1974]))
+    found = account(file, subject)
+    assert (found["layers"], found["skipped"], found["unmatched"]) == (["narrow", "wide"], [], 1)
+
+
+def test_whole_numbers_may_have_a_point(file, subject):
+    file.write_text(json.dumps(json.loads(file.read_text(), parse_int=float)))
+    assert len(account(file, subject)["layers"]) == 3
 
 
 def test_entries_serve_only_their_own_setting(file, subject):

@@ -136,6 +136,8 @@ def _tuning(report: Report) -> Lines:
     if tuning["skipped"]:
         names = _some_of(tuning["skipped"])
         yield _text(f"Skipped choices that no longer apply: {names}. Renew them with --tune.", "yellow")
+    if tuning["unmatched"]:
+        yield _text(f"Entries for layers that this model does not have: {tuning['unmatched']}.")
 
 
 def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:

@@ -50,11 +50,17 @@ def _is_section(section: Any) -> bool:
     )
 
 
+def _number(text: str) -> float:
+    """Some JSON tools write 3 as 3.0, which must still match a layer."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def read_tuning(path: Path) -> Json:
     try:
         if path.exists() and (not path.is_file() or path.stat().st_size > _MOST_BYTES):
             raise TropcError(f"{path} is not a tuning file. {_REMEDY}")
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), parse_float=_number)
     except OSError as error:
         raise TropcError(
             f"cannot read the tuning file {path}: {error.strerror}. Check the path, or make one with --tune."

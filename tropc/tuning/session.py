@@ -81,7 +81,7 @@ def with_tuning(
     """Also returns the manifest's account of it."""
     found = _section(path, target, precision) if isinstance(target, Target) else None
     if found is None:
-        return graph, {"file": path.name, "processor": None, "layers": [], "skipped": []}
+        return graph, {"file": path.name, "processor": None, "layers": [], "skipped": [], "unmatched": 0}
     section, part = found
     subject, stored = Subject(graph, part.unit), plans_of(section)
     plans = subject.applicable({key: plan for key, plan in stored.items() if plan})
@@ -90,5 +90,6 @@ def with_tuning(
         keys = (key for key in subject.operations if key in stored and (key in plans) == used)
         return list(dict.fromkeys(name for key in keys for name in subject.names(key)))
 
-    account = {"layers": names(used=True), "skipped": names(used=False)}
+    unmatched = len(stored.keys() - subject.operations.keys())
+    account = {"layers": names(used=True), "skipped": names(used=False), "unmatched": unmatched}
     return subject.with_plans(plans), {"file": path.name, "processor": section["processor"], **account}
