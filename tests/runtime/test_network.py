@@ -76,6 +76,18 @@ def test_wrong_inputs_are_refused(network, arrays, named, message):
         network(*arrays, **named)
 
 
+def test_a_torch_tensor_is_refused_as_an_array_would_be(network):
+    x = pytest.importorskip("torch").from_numpy(X)
+    for wrong, message in (
+        (x[0], "has shape"),
+        (x.double(), "'x' is float64"),
+        (x.bfloat16(), "'x' is not an array"),
+        (x.to("meta"), "'x' is not an array"),
+    ):
+        with pytest.raises(TropcError, match=message):
+            network(wrong)
+
+
 @pytest.mark.parametrize("threads", [1, 2, 9])
 @pytest.mark.parametrize("target", ["native", "arm"])
 def test_a_batch_equals_its_samples(bundles, network, target, threads):

@@ -20,18 +20,18 @@ class Device(Protocol):
         """Call the library on contiguous inputs followed by outputs, and return its status."""
 
 
-def _as_array(given: Any) -> np.ndarray:
-    if hasattr(given, "__array__"):
-        return np.asarray(given.detach() if getattr(given, "requires_grad", False) else given)
-    return np.from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
-
-
-def _conformed(given: Any, tensor: Tensor, dtype: np.dtype) -> np.ndarray:
-    """A contiguous, aligned array of the input's type."""
+def _as_array(given: Any, tensor: Tensor) -> np.ndarray:
     try:
-        array = given if type(given) is np.ndarray else _as_array(given)
+        if hasattr(given, "is_cpu"):  # PyTorch's tensor, to which `asarray` takes a longer way
+            return (given.detach() if given.requires_grad else given).numpy()
+        is_dlpack_only = not hasattr(given, "__array__") and hasattr(given, "__dlpack__")
+        return np.from_dlpack(given) if is_dlpack_only else np.asarray(given)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise TropcError(f"input {tensor.name!r} is not an array: {error}") from error
+
+
+def _conformed(array: np.ndarray, tensor: Tensor, dtype: np.dtype) -> np.ndarray:
+    """A contiguous, aligned array of the input's type."""
     try:
         return array.astype(dtype, "C", "safe", copy=not array.flags.aligned)
     except TypeError:
@@ -60,8 +60,10 @@ class Network:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Returns one array, or a tuple of them in output order."""
-        if len(arrays) == 1 and not named:
+        if len(arrays) == 1 and not named and self._input_shape is not None:
             (x,) = arrays
+            if type(x) is not np.ndarray and getattr(x, "is_cpu", False):
+                arrays = (x := _as_array(x, self.inputs[0]),)
             if (
                 type(x) is np.ndarray
                 and x.shape == self._input_shape
@@ -122,7 +124,9 @@ class Network:
         inputs, shapes = [], []
         for place, array in enumerate(arrays):
             dtype = self._input_types[place]
-            if not (type(array) is np.ndarray and array.dtype is dtype and array.flags.carray):
+            if type(array) is not np.ndarray:
+                array = _as_array(array, self.inputs[place])
+            if not (array.dtype is dtype and array.flags.carray):
                 array = _conformed(array, self.inputs[place], dtype)
             inputs.append(array)
             shapes.append(array.shape)
