@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tropc
@@ -10,6 +11,7 @@ from tests.models import parse
 from tropc import TropcError
 from tropc.naming import bundle_name
 from tropc.runtime import load
+from tropc.runtime.toolchain import C_SOURCES
 
 FILES = {"libnet.so", "libnet.a", "net.h", "example.c", "CMakeLists.txt", "manifest.json"}
 FILES |= {"tropc_pool.c", "tropc_pool.h", "libtropc_pool.so", "tropc-runtime.zip"}
@@ -124,3 +126,23 @@ def test_any_file_name_gives_a_usable_bundle_name(stem, name):
 def test_an_unusable_name_is_refused(name):
     with pytest.raises(TropcError, match="--name"):
         bundle_name(name, "net")
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [("android", "log"), ("windows", "Aux"), ("windows", "windows"), ("macos", "Time"), ("ios", "System")],
+)
+def test_a_name_that_the_targets_system_uses_is_refused(tropical_file, tmp_path, target, name):
+    with pytest.raises(TropcError, match=f"{target} has a header, library or device of its own named {name}"):
+        tropc.compile(tropical_file, target, name=name, output=tmp_path / "net")
+
+
+@pytest.mark.parametrize(("target", "name"), [("native", "team"), ("ios", "neon"), ("windows", "sse2")])
+def test_a_bundle_may_be_named_like_the_compilers_own_files(build, target, name):
+    network = load(build(parse("m (float[2] x) => (float[2] y) { y = Neg (x) }"), target, name=name))
+    assert network(np.float32([1, -2])).tolist() == [-1, 2]
+
+
+def test_no_bundles_header_can_hide_one_of_the_runtime():
+    headers = {path.stem for path in C_SOURCES.glob("*.h")}
+    assert headers and all(bundle_name(None, stem) != stem for stem in headers)

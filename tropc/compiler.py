@@ -21,7 +21,7 @@ from tropc.errors import OUT_OF_MEMORY, CheckFailedError, TropcError
 from tropc.frontend.shapes import ShapeOption
 from tropc.ir.counts import count
 from tropc.ir.graph import Graph
-from tropc.naming import bundle_name
+from tropc.naming import bundle_name, check_name_is_free
 from tropc.pipeline import load_approximated
 from tropc.precision.options import InputRange, Numerics
 from tropc.publishing import check_destination, publish
@@ -52,6 +52,7 @@ def _require_clean(built: Built, layers: list[dict[str, Any]]) -> None:
 def _bundle_files(name: str, target: Target | GpuTarget) -> list[str]:
     if isinstance(target, GpuTarget):
         return cuda_host.bundle_files(name) + accessory_files(target)
+    check_name_is_free(name, target.system)
     return PLATFORMS[target.system].files(name, target) + accessory_files(target)
 
 

@@ -16,6 +16,16 @@ _SYSTEM_NAMES = re.compile(
     # Every bundle has files and functions of this name.
     "(?i:tropc_pool)"
 )
+# What else an app would take a bundle's files or its Swift module for. Apple's and Windows' ignore case.
+_APPLE_NAMES = f"(?i:{_SYSTEM_NAMES.pattern}|system|objc|darwin|dispatch|foundation|swift|uikit|appkit)"
+_PLATFORM_NAMES = {
+    "android": "aaudio|amidi|android|binder_ndk|camera2ndk|EGL|GLESv\\w+|icu|jnigraphics|log|mediandk|"
+    "nativehelper|nativewindow|neuralnetworks|OpenMAXAL|OpenSLES|RS|sync|vulkan|webviewchromium_plat_support",
+    "ios": _APPLE_NAMES,
+    "macos": _APPLE_NAMES,
+    "windows": f"(?i:{_SYSTEM_NAMES.pattern}|windows|intrin|process|conio|direct|kernel32|ntdll|msvcrt|"
+    r"con|prn|aux|nul|(com|lpt)\d)",
+}
 
 
 def _usable(text: str) -> str:
@@ -35,3 +45,11 @@ def bundle_name(requested: str | None, model_stem: str) -> str:
             f"and no name that the C library uses: {_usable(str(requested))!r} would do."
         )
     return requested or _usable(model_stem)
+
+
+def check_name_is_free(name: str, system: str) -> None:
+    if re.fullmatch(_PLATFORM_NAMES.get(system, ""), name):
+        raise TropcError(
+            f"--name: {system} has a header, library or device of its own named {name}, "
+            f"which an app would mistake the bundle for. 'model_{name}' would do."
+        )

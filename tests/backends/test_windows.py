@@ -113,8 +113,3 @@ def test_the_dll_exports_the_headers_functions_and_imports_nothing():
 def test_a_windows_bundle_is_not_loaded_into_this_process():
     with pytest.raises(tropc.TropcError, match="needs x86_64 windows"):
         load(model_set.MIXED.bundle("windows"), device="local")
-
-
-def test_a_name_that_windows_reserves_is_refused(tmp_path):
-    with pytest.raises(tropc.TropcError, match="no file to be named Aux"):
-        tropc.compile(model_set.MIXED.file, "windows", output=tmp_path / "net", name="Aux")

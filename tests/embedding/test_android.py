@@ -110,11 +110,6 @@ def test_cmake_takes_the_archive_of_the_abi_and_names_those_that_it_has(digits, 
     assert "abiFilters" in configured("x86")
 
 
-def test_the_name_of_a_system_library_is_refused(tropical_file, tmp_path):
-    with pytest.raises(tropc.TropcError, match=r"Android has its own liblog\.so"):
-        tropc.compile(tropical_file, "android", name="log", output=tmp_path / "log")
-
-
 def test_the_java_example_builds_with_cmake_and_reads_its_digits(digits, tmp_path):
     home = Path(require("javac")).resolve().parents[1]
     options = [f"-DBUNDLE={digits}", f"-DJAVA_HOME={home}", f"-DCMAKE_C_FLAGS={' '.join(STRICT)}"]

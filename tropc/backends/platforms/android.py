@@ -3,7 +3,6 @@
 The files at the top are those of the first ABI, as in a bundle for Linux.
 """
 
-import re
 import shutil
 from pathlib import Path
 
@@ -12,15 +11,9 @@ from tropc.backends import link as elf
 from tropc.backends.accessories import POOL_SOURCES
 from tropc.backends.platforms.linking import Linking, Slice
 from tropc.backends.targets import Target
-from tropc.errors import TropcError
 from tropc.runtime.toolchain import C_SOURCES, compile_c, stub_library, zig
 
 ABIS = {"aarch64": "arm64-v8a", "armv7": "armeabi-v7a", "x86_64": "x86_64"}
-# An app that asks for one of these gets the system's library.
-_SYSTEM_LIBRARIES = re.compile(
-    r"aaudio|amidi|android|binder_ndk|camera2ndk|EGL|GLESv\w+|icu|jnigraphics|log|mediandk|nativehelper|"
-    r"nativewindow|neuralnetworks|OpenMAXAL|OpenSLES|RS|sync|vulkan|webviewchromium_plat_support"
-)
 # All that the binding and the pool may call. Bionic has had each since Android 5.
 _BIONIC_FUNCTIONS = (
     *("calloc", "free", "clock_gettime", "getpid", "sched_yield", "sigdelset", "sigfillset"),
@@ -55,10 +48,6 @@ def libraries(name: str, target: Target) -> list[str]:
 
 
 def files(name: str, target: Target) -> list[str]:
-    if _SYSTEM_LIBRARIES.fullmatch(name):
-        raise TropcError(
-            f"--name: Android has its own lib{name}.so, which an app would load. Choose another name."
-        )
     bindings = (_packaged(f"{name}_jni", each) for each in target.slices)
     own = [*libraries(name, target), *_archives(name, target).values(), *bindings, *_sources(name)]
     return list(dict.fromkeys([*glue.bundle_files(name), *own]))

@@ -63,7 +63,7 @@ def files(name: str, target: Target) -> list[str]:
 
 
 def _link_slice(name: str, code: Slice, library: str) -> None:
-    triple, objects = _zig_triple(code.target), [f"{name}.o", *code.objects]
+    triple, objects = _zig_triple(code.target), [f"{name}-entry.o", *code.objects]
     compile_c(code.folder, code.source, objects[0], triple)
     zig("ar", "rcsD", "--format=darwin", "thin.a", *objects, folder=code.folder)
     zig(

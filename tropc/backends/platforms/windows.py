@@ -1,17 +1,14 @@
 """Windows: a DLL with its import library, and a static library, for Microsoft's tools and MinGW alike."""
 
-import re
 import shutil
 from pathlib import Path
 
 from tropc.backends import glue
 from tropc.backends.platforms.linking import Linking
 from tropc.backends.targets import Target
-from tropc.errors import TropcError
 from tropc.runtime.toolchain import C_SOURCES, compile_c, zig
 
 _ZIG_TRIPLE = "x86_64-windows-gnu"
-_DEVICE_NAMES = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 _STACK_PROBE = "stack-probe.c"
 
 
@@ -20,8 +17,6 @@ def libraries(name: str, target: Target) -> list[str]:
 
 
 def files(name: str, target: Target) -> list[str]:
-    if _DEVICE_NAMES.fullmatch(name):
-        raise TropcError(f"--name: Windows allows no file to be named {name}. Choose another name.")
     return [*libraries(name, target), f"{name}.lib", f"lib{name}.a", *glue.bundle_files(name)[2:]]
 
 
@@ -36,7 +31,7 @@ def _defined_functions(entry_points: Path) -> list[str]:
 def link(job: Linking) -> None:
     (code,) = job.slices
     library, import_library, archive, *_ = files(job.name, job.target)
-    objects = [f"{job.name}.o", *code.objects, "stack-probe.o"]
+    objects = [f"{job.name}-entry.o", *code.objects, "stack-probe.o"]
     compile_c(job.folder, code.source, objects[0], _ZIG_TRIPLE)
     shutil.copy(C_SOURCES / _STACK_PROBE, job.folder)
     compile_c(job.folder, _STACK_PROBE, objects[-1], _ZIG_TRIPLE)
