@@ -80,6 +80,16 @@ def test_threads_change_no_bit_on_armv7_where_some_meet_denormals(build, tmp_pat
     assert shared > 0
 
 
+def test_a_nan_has_the_same_bits_on_armv7_whether_or_not_its_thread_meets_a_denormal(build, tmp_path):
+    with fine_grained():
+        bundle = build(parse("m (float[N,1024] x) => (y) { y = Add (x, x) }"), "armv7")
+    x = np.full((1, 1024), 0xFFC01234, np.uint32).view(np.float32)
+    x[0, 0] = 1e-40
+    outputs, shared = run_contracts(on_oldest_cpu(bundle, "armv7", tmp_path), [x])
+    np.testing.assert_array_equal(np.frombuffer(outputs, np.float32), (x + x).ravel())
+    assert shared > 0
+
+
 def test_a_library_avoids_the_address_erratum_of_the_cortex_a53(tmp_path):
     code = ".balign 4096; .rept 1022; nop; .endr; adrp x0, word; ldr x1, [x1]; ldr x0, [x0, :lo12:word]; ret"
     (tmp_path / "f.s").write_text(f".type f, %function; f: {code}; .size f, . - f; .data; word: .quad 0\n")

@@ -3,6 +3,8 @@
 /* NEON takes denormals for 0, and leaves a flag whenever it has: IDC for an operand, UFC for a result. Only then is
  * the work done again, by the same kernel on the scalar unit, which follows IEEE. The caller keeps its flags. */
 enum { TROPC_FLUSHED = 1 << 7 | 1 << 3 };
+/* NEON also drops a NaN's sign and payload. The scalar unit must too, or the bits would tell which one ran. */
+enum { TROPC_DEFAULT_NAN = 1 << 25 };
 
 static inline unsigned tropc_float_status(void) {
   unsigned status;
@@ -12,13 +14,13 @@ static inline unsigned tropc_float_status(void) {
 
 static inline void tropc_set_float_status(unsigned status) { __asm__ volatile("vmsr fpscr, %0" ::"r"(status) : "memory"); }
 
-#define TROPC_WITHOUT_FLUSHING(on_neon, on_scalars)       \
-  do {                                                    \
-    unsigned before = tropc_float_status();               \
-    tropc_set_float_status(before & ~TROPC_FLUSHED);      \
-    on_neon;                                              \
-    if (tropc_float_status() & TROPC_FLUSHED) on_scalars; \
-    tropc_set_float_status(before);                       \
+#define TROPC_WITHOUT_FLUSHING(on_neon, on_scalars)                        \
+  do {                                                                     \
+    unsigned before = tropc_float_status();                                \
+    tropc_set_float_status((before & ~TROPC_FLUSHED) | TROPC_DEFAULT_NAN); \
+    on_neon;                                                               \
+    if (tropc_float_status() & TROPC_FLUSHED) on_scalars;                  \
+    tropc_set_float_status(before);                                        \
   } while (0)
 
 #ifdef __ANDROID__
