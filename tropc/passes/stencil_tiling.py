@@ -98,7 +98,6 @@ class Problem:
     x_length: int
     has_two_stages: bool
     widens: bool  # a sum of halves takes two registers
-    is_product: bool
     flat: bool
     careful: bool
     epilogue_calls: int
@@ -120,7 +119,6 @@ class Problem:
             x_length=stencil.x.shape[-1],
             has_two_stages=channels > 1 and arithmetic.window != arithmetic.channel,
             widens=channels > 1 and arithmetic.total_type(stencil.x.buffer.dtype) != stencil.x.buffer.dtype,
-            is_product=arithmetic.combine == "multiply",
             flat=stencil.flat,
             careful=stencil.careful,
             epilogue_calls=len(calls(stencil.epilogue)),
@@ -200,7 +198,7 @@ class Problem:
             kept_x = self._fetches(tile.rows, tile.bunch)[0] * tile.vectors if shared else kept_x
             kept_x += 2 * self.across.stride - 2
         kept_w = size * tile.outputs if places > 1 else 0
-        if self.unit.hoists_sums and not self.is_product:
+        if self.unit.hoists_sums:
             stages += 1
         return cells * (stages + self.widens) + kept_x + kept_w + _TEMPORARIES <= self.unit.registers
 
@@ -223,9 +221,9 @@ class Problem:
             weights, slots = outputs, tile.vectors * (fetches + 2 * tile.rows * count) + cells
         else:
             is_bunched = unit.spare_integer_pipes and len(self.taps) >= 5 * count
-            per_term = 1 if self.is_product else BUNCHED_SLOTS if is_bunched else 2
+            per_term = BUNCHED_SLOTS if is_bunched else 2
             weights, slots = len(self.taps) * outputs, cells * len(self.taps) * per_term
-        scans = 0 if unit.propagates_nan or self.is_product else 2 * lines * stride
+        scans = 0 if unit.propagates_nan else 2 * lines * stride
         shuffles = fetches * (stride - 1) * (2 if unit.bytes == 32 else 1)
         slots += tile.vectors * (scans + shuffles) / (2 if unit.spare_integer_pipes else 1)
         slots += weights * unit.broadcast_takes_slot

@@ -124,6 +124,8 @@ class _Stream:
         extent, larger = self.nest.shape[axis], _by_size(self.nest)[1]
         most = _MOST_STREAMS if self.along_reduced and larger.varies(axis) else self.unit.registers // 2
         divisors = [n for n in range(1, most + 1) if extent % n == 0]
+        if self.drops_nan and larger.varies(axis):  # two rows leave room for more columns
+            divisors = sorted({*divisors, min(extent, 2)})
         return divisors if divisors[-1] >= min(extent, CHAINS) else [*divisors, CHAINS]
 
     def tiles(self) -> Iterator[dict[int, int]]:
