@@ -1,14 +1,22 @@
+import ctypes
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from tests.models import normal, parse
 from tropc.ir.reference import run_graph
+from tropc.passes import partition
 from tropc.passes.sample_blocks import BLOCK, in_blocks
 from tropc.pipeline import load_graph
 from tropc.runtime import load
-from tropc.runtime.manifest import read_manifest
+from tropc.runtime.library import Library
+from tropc.runtime.manifest import read_file, read_manifest
+from tropc.runtime.threads import Context
 
 PRODUCT = 'ai.tropc.TropicalMatMul <reduce="max">'
+TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
+PARALLEL_FOR = ctypes.CFUNCTYPE(None, ctypes.c_void_p, TASK, ctypes.c_void_p, ctypes.c_size_t)
 WEIGHTS = {"w": normal(300, 200), "v": normal(200, 7), "b": normal(200)}
 
 
@@ -60,3 +68,28 @@ def test_every_batch_size_matches_the_reference_with_one_copy_of_the_weights(bui
         network = load(bundle, threads=threads)
         for batch in (*range(1, 3 * BLOCK), 128, 129, 133):
             np.testing.assert_array_equal(network(x[:batch]), want[:batch], f"{batch} on {threads} threads")
+
+
+@pytest.mark.parametrize(("waking_cycles", "surely_shared"), [(1, 2 * BLOCK), (300_000, 270)])
+def test_threads_share_all_of_a_batch_and_change_no_sum(build, monkeypatch, waking_cycles, surely_shared):
+    """A task is one block, or several."""
+    monkeypatch.setattr(partition, "WAKING_CYCLES", waking_cycles)
+    monkeypatch.setattr(partition, "TASK_CYCLES", np.inf)
+    bundle, x = build(dense(rest="y = MatMul (r, v)")), normal(300, 300)
+    manifest, alone, samples_done = read_manifest(bundle), load(bundle), []
+
+    @PARALLEL_FOR
+    def backwards(_, task, data, count):
+        for index in reversed(range(count)):
+            task(data, index)
+        samples_done.append(np.isfinite(y).all(1).sum())
+
+    pool = SimpleNamespace(threads=3, parallel_for=backwards, memory=None)
+    context = Context(manifest, Library("net", read_file(bundle, manifest.library)), pool)
+    for batch in (*range(BLOCK, 4 * BLOCK), *range(270, 300)):
+        y = np.full((batch + 1, 7), np.nan, np.float32)
+        samples_done.clear()
+        assert context.run(batch, [x, y]) == 0
+        np.testing.assert_array_equal(y, [*alone(x[:batch]), [np.nan] * 7])
+        if samples_done or batch >= surely_shared:
+            assert samples_done == [batch] and batch >= 2 * BLOCK

@@ -75,10 +75,16 @@ static tropc_status tropc_run_samples_from(const tropc_call *call, size_t first,
   return run_samples(&(tropc_call){tensors, call->arena, 0, call->team, call->set}, count);
 }
 
+/* Samples are shared in units of 1 << this many. Blocks stay whole, and the last unit takes any samples left over,
+ * so that each sample is run as by one thread. */
+static inline size_t tropc_unit_bits(size_t samples) { return samples >> BLOCK_BITS ? BLOCK_BITS : 0; }
+
 static int tropc_run_task(const tropc_job *job, tropc_call *call, size_t task) {
   size_t first = task << job->bits, size = (size_t)1 << job->bits;
-  if (SAMPLES_ARE_APART && job->kind == TROPC_SAMPLES)
-    return tropc_run_samples_from(call, first, tropc_min(size, job->number - first));
+  if (SAMPLES_ARE_APART && job->kind == TROPC_SAMPLES) {
+    size_t left = job->number - first;
+    return tropc_run_samples_from(call, first, left < size + ((size_t)1 << tropc_unit_bits(job->number)) ? left : size);
+  }
   if (job->kind == TROPC_LOOPS) return run_loops(call, job->number, (int)first, (int)(first + size));
   run_slice(call, job->number + task);
   return 0;
@@ -149,12 +155,12 @@ __attribute__((noinline, unused)) static void share_slices(tropc_call *call, siz
 }
 
 static inline tropc_status share_samples(tropc_call *call, size_t batch) {
-  size_t threads = call->team ? tropc_min(call->team->threads, batch >> SAMPLES_PER_THREAD_BITS) : 1;
-  /* Blocks stay whole, and the last stays with any samples left over, so that each sample is run as by one thread. */
-  size_t grain = batch >> BLOCK_BITS ? BLOCK_BITS : 0, units = (batch >> grain) - (batch >> grain << grain != batch);
-  size_t count = SAMPLES_ARE_APART && threads > 1 ? tropc_side_by_side(units, call->team->threads, SHARES_MOST_OF_SAMPLE) << grain : 0;
-  if (!count) return run_samples(call, batch);
-  size_t bits = SAMPLES_PER_THREAD_BITS > grain + 2 ? SAMPLES_PER_THREAD_BITS - 2 : grain, tasks = ((count - 1) >> bits) + 1;
+  size_t grain = tropc_unit_bits(batch), units = batch >> grain;
+  size_t threads = call->team ? tropc_min(call->team->threads, tropc_min(units, batch >> SAMPLES_PER_THREAD_BITS)) : 1;
+  size_t shared = SAMPLES_ARE_APART && threads > 1 ? tropc_side_by_side(units, call->team->threads, SHARES_MOST_OF_SAMPLE) : 0;
+  if (!shared) return run_samples(call, batch);
+  size_t bits = SAMPLES_PER_THREAD_BITS > grain + 2 ? SAMPLES_PER_THREAD_BITS - 2 : grain;
+  size_t count = shared == units ? batch : shared << grain, tasks = ((shared - 1) >> (bits - grain)) + 1;
   /* After a failure they run again in order, so that the status is that of the first bad sample. */
   if (tropc_share(&(tropc_job){call, TROPC_SAMPLES, count, bits, threads}, tasks, call->arena, SAMPLE_BYTES))
     return run_samples(call, batch);
