@@ -127,7 +127,13 @@ static void check_refusals(void) {
   EXPECT(net_init(NULL, arena, sizeof arena, 1, 1) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_init(&context, arena, sizeof arena, 0, 1) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_init(&context, arena, sizeof arena, 1, 0) == TROPC_INVALID_ARGUMENT);
-  EXPECT(net_init(&context, arena, net_arena_bytes(batch, 2) - 1, batch, 2) == TROPC_ARENA_TOO_SMALL);
+  /* Until threads are lent, one thread's arena is enough. */
+  int wants_more = net_arena_bytes(batch, 2) > sizeof arena;
+  EXPECT(net_init(&context, arena, net_arena_bytes(batch, 2) - (size_t)wants_more, batch, 2) == TROPC_OK);
+  EXPECT(net_set_parallel_for(&context, backwards, &pool) == (wants_more ? TROPC_ARENA_TOO_SMALL : TROPC_OK));
+  EXPECT(net_init(&context, arena, sizeof arena, batch, 2) == TROPC_OK);
+  EXPECT(net_invoke(&context, batch, inputs, tensors + INPUTS) == wanted_status);
+  EXPECT(net_init(&context, arena, sizeof arena - 1, batch, 2) == TROPC_ARENA_TOO_SMALL);
   EXPECT(net_set_parallel_for(&context, backwards, &pool) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_invoke_layers(&context, 0, 1, inputs, tensors + INPUTS) == TROPC_INVALID_ARGUMENT);
   EXPECT(net_init(&context, arena, sizeof arena, 1, 1) == TROPC_OK);

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import tropc
+from tests.backends.test_c_api import STRICT
+from tests.conftest import require
 from tropc.nn import CSPNN
 from tropc.runtime import load, manifest
 
@@ -25,6 +28,20 @@ def check_product(bundle):
 @pytest.mark.parametrize("bundle", ["bundle-format-1", "bundle-format-1-int8", "bundle-format-1-cuda"])
 def test_a_bundle_of_format_1_still_runs(bundle):
     check_product(STORED / bundle)
+
+
+def test_a_released_header_and_a_new_one_share_a_program_in_either_order(tmp_path):
+    tropc.compile(STORED / "cspnn.onnx", name="other", output=tmp_path)
+    body = """int both(net_context *a, other_context *b) {
+        tropc_status status = net_invoke(a, 1, 0, 0);
+        return status == TROPC_NO_DRIVER || other_set_parallel_for(b, 0, 0) == TROPC_NAN_INPUT;
+    }"""
+    for language, standard in (("c", "c99"), ("c++", "c++11")):
+        for first, second in (("net", "other"), ("other", "net")):
+            command = [require("cc"), "-x", language, f"-std={standard}", *STRICT, "-fsyntax-only"]
+            includes = ["-I", tmp_path, "-I", STORED / "bundle-format-1-cuda"]
+            source = f'#include "{first}.h"\n#include "{second}.h"\n{body}\n'
+            subprocess.run([*command, *includes, "-"], input=source, text=True, check=True)
 
 
 def test_a_field_from_a_later_compiler_is_ignored(tmp_path):
