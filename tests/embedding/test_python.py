@@ -46,7 +46,9 @@ def test_a_large_layer_gives_the_same_bits_on_threads_that_end_with_their_networ
         started = thread_ids() - before
         assert len(started) == helpers
         del network
+        deadline = time.monotonic() + 60
         while started & thread_ids():  # a joined thread stays listed for a moment
+            assert time.monotonic() < deadline
             time.sleep(0.001)
 
 

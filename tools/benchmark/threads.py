@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import tropc
 from tools.benchmark import whole_models
@@ -54,18 +55,21 @@ def _speedup(case: _Case, rounds: int) -> list[str]:
 def _overhead(workload: Workload, folder: Path, rounds: int) -> list[str]:
     bundle, inputs = compile_workload(workload, folder / workload.name), workload.inputs()
     loops: dict[str, Loop] = {
-        "python": python_loop(partial(load(bundle), *inputs)),
+        "numpy": python_loop(partial(load(bundle), *inputs)),
+        "torch": python_loop(partial(load(bundle), *map(torch.from_numpy, inputs))),
         "c": CLoop(inputs, workload.shapes[-1], bundle),
     }
     seconds = median_seconds(loops, rounds)
-    return [workload.name, f"{(seconds['python'] - seconds['c']) * 1e6:.2f}"]
+    return [workload.name, *(f"{(seconds[kind] - seconds['c']) * 1e6:.2f}" for kind in ("numpy", "torch"))]
 
 
 def print_tables(cores: Set[int], rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         rows = (_overhead(workload, folder, rounds) for workload in _TINY)
-        print_table("A call from Python, less the same from C", ["", "Microseconds"], rows)
+        print_table(
+            "Microseconds of a call from Python, less the same from C", ["", "NumPy", "PyTorch"], rows
+        )
         os.sched_setaffinity(0, cores)
         header = ["", "One thread", "Two threads", "Speedup"]
         print_table("Microseconds per call", header, (_speedup(case, rounds) for case in _cases(folder)))
