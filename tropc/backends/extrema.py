@@ -13,7 +13,7 @@ from tropc.ir.operations import REDUCER_FUNCTION, Arithmetic, Reducer
 COMBINE = {"add": tirx.Add, "multiply": tirx.Mul}
 # The share of a bunch's comparisons that best balances the pipes, measured on Zen 5.
 _INTEGER_SHARE = 0.6
-_FEWEST_AS_INTEGERS = 5  # below this, the two candidates save no float comparison worth their cost
+_FEWEST_AS_INTEGERS = 4  # below this, the two candidates save no float comparison worth their cost
 
 
 def on_bits(pick: Callable[[Expr, Expr], Expr], dtype: str, values: Sequence[Expr]) -> Expr:
@@ -37,11 +37,14 @@ def reduction_step(
     return functools.partial(float_order.of_numbers, name, unit)
 
 
-def extreme_of(values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit) -> Expr:
+def extreme_of(
+    values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit, *, floats_first: bool = False
+) -> Expr:
     """The window's min or max of floats that are not NaN, sharing the work between float and integer pipes.
 
     Among the bit patterns, the signed maximum is the largest float if any is positive, and the unsigned
     minimum is if none is. So it is the larger of those two. For the smallest float, all of that is mirrored.
+    Where the two meet directly, LLVM compares and moves. Measured, that suits a nest but not a stencil.
     """
     step = reduction_step(arithmetic.window, arithmetic, unit, may_meet_nan=False)
     if not unit.spare_integer_pipes or arithmetic.orders_as_integers or len(values) < _FEWEST_AS_INTEGERS:
@@ -49,7 +52,5 @@ def extreme_of(values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit)
     as_integers = int(len(values) * _INTEGER_SHARE) + 1
     signed, unsigned = (tirx.Max, tirx.Min) if arithmetic.window == "max" else (tirx.Min, tirx.Max)
     integers, floats = values[:as_integers], values[as_integers:]
-    # If the two met directly, LLVM would choose between them as integers, in two instructions.
-    return functools.reduce(
-        step, [*floats, on_bits(signed, "int32", integers), on_bits(unsigned, "uint32", integers)]
-    )
+    candidates = on_bits(signed, "int32", integers), on_bits(unsigned, "uint32", integers)
+    return functools.reduce(step, [*floats, *candidates] if floats_first else [*candidates, *floats])

@@ -74,7 +74,7 @@ class _Kernel:
         is_shuffling = self.problem.across.stride > 1 and self.tile.outputs == 1
         if self.stencil.careful or self.stencil.flat or is_shuffling:
             return functools.reduce(lambda a, b: block.bind(self.step(arithmetic.window)(a, b)), vectors)
-        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit)
+        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit, floats_first=True)
 
     def at(self, block: Block, view: View, index: Expr) -> TirBuffer:
         return block.memory_at(tir.address(self.memory[view], index))
