@@ -152,6 +152,7 @@ def test_targets(tropc):
         ("compile tan.onnx -o BUNDLE", "operator Tan"),
         ("compile net.onnx --target riscv", "unknown target 'riscv'. The targets are native, x86, arm"),
         ("compile net.onnx --target arm --cpu cortexa53", "Did you mean cortex-a53"),
+        ("compile net.onnx --cpu cortex-m4+nofp", "belongs to --target cortex-m"),
         ("compile net.onnx --target x86 --cpu cortex-a53", "target x86 has no CPU 'cortex-a53'"),
         ("compile net.onnx --target x86 --cpu pentium3", "not a 64-bit CPU"),
         ("compile net.onnx --precision int4", "--precision"),

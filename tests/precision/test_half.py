@@ -35,6 +35,12 @@ def test_a_cpu_without_halves_is_told_which_have_them(tmp_path, target, cpu):
     assert not (tmp_path / "net").exists()
 
 
+@pytest.mark.parametrize(("target", "cpu"), [("android", "cortex-a15"), ("macos", "skylake")])
+def test_the_cpu_is_blamed_where_the_target_has_others_with_halves(tmp_path, target, cpu):
+    with pytest.raises(tropc.TropcError, match=f"{cpu} has no half arithmetic. These have it"):
+        tropc.compile(model_set.TROPICAL.file, target, cpu=cpu, output=tmp_path, precision="fp16")
+
+
 def test_the_named_cpus_are_those_with_halves():
     assert {"cortex-a55", "cortex-a76", "apple-a11"} <= (named := set(cpus_with_halves()))
     assert not {"generic", "cortex-a53", "cortex-a72", "apple-a10"} & named

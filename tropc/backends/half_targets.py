@@ -3,6 +3,7 @@
 import textwrap
 from dataclasses import replace
 
+from tropc.backends import llvm_cpus
 from tropc.backends.selection import NATIVE
 from tropc.backends.targets import TARGETS, GpuTarget, Target
 from tropc.errors import TropcError
@@ -13,25 +14,17 @@ _ARM = TARGETS["arm"]
 
 
 def _has_halves(cpu: str) -> bool:
-    import tvm
-    from tvm.target import codegen
-
-    described = tvm.target.Target({"kind": "llvm", "mtriple": _ARM.triple, "mcpu": cpu})
-    return _FEATURE in codegen.llvm_get_cpu_features(described)
+    return _FEATURE in llvm_cpus.features(_ARM.triple, cpu)
 
 
 def cpus_with_halves() -> list[str]:
-    """The 64-bit ARM cores that have half arithmetic, by LLVM's tables, which leave out aliases."""
-    import tvm
-    from tvm.target import codegen
-
-    known = codegen.llvm_get_cpu_archlist(tvm.target.Target({"kind": "llvm", "mtriple": _ARM.triple}))
-    return list(filter(_has_halves, map(str, known)))
+    return list(filter(_has_halves, llvm_cpus.names(_ARM.triple)))
 
 
 def _refusal(target: Target) -> TropcError:
     remedy = "These have it, and a bundle for one runs on them all. Give one as --cpu"
-    if target.architecture != _ARM.architecture:
+    # By the whole target's row, since --cpu may have left only a slice of another architecture.
+    if TARGETS.get(target.name, target).architecture != _ARM.architecture:
         targets = ", ".join(name for name, each in TARGETS.items() if each.architecture == _ARM.architecture)
         problem = f"target {target.name} has no half arithmetic"
         remedy = f"Give --target cuda, or a 64-bit ARM target ({targets}) with one of these as --cpu"

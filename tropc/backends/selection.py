@@ -4,8 +4,9 @@ import difflib
 import platform
 from dataclasses import replace
 
+from tropc.backends import llvm_cpus
 from tropc.backends.arm_cores import tuned_for_arm
-from tropc.backends.cortex_m.cores import for_core
+from tropc.backends.cortex_m.cores import CORES, core_name, for_core
 from tropc.backends.cuda import nvrtc
 from tropc.backends.targets import (
     AVX2,
@@ -23,6 +24,7 @@ from tropc.errors import TropcError
 from tropc.runtime import host
 
 NATIVE = "native"
+_FAMILIES = ("x86", "arm", "armv7")  # a target for each of LLVM's lists of CPUs
 _OLDEST_GPU = 75  # the disassembler on PyPI reads nothing older, so the audit could not
 _X86_LEVELS = {
     AVX512: {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
@@ -43,28 +45,44 @@ def native_target() -> Target | None:
     return None
 
 
+def _unknown_cpu(target: Target, cpu: str) -> TropcError:
+    """A CPU of another family most likely means that --target was left out."""
+    if target.unit.core:
+        known = list(CORES)
+    else:
+        known = list(dict.fromkeys(name for each in target.slices for name in llvm_cpus.names(each.triple)))
+    if core_name(cpu) in CORES:
+        owners = ["cortex-m"]
+    else:
+        owners = [name for name in _FAMILIES if llvm_cpus.exists(TARGETS[name].triple, cpu)]
+    if owners:
+        remedy = f"It belongs to --target {' or '.join(owners)}."
+    elif close := difflib.get_close_matches(cpu, known):
+        remedy = f"Did you mean {' or '.join(close)}?"
+    else:
+        remedy = f"Known CPUs: {', '.join(known)}."
+    return TropcError(f"--cpu: target {target.name} has no CPU {cpu!r}. {remedy}")
+
+
 def _for_cpu(target: Target, cpu: str) -> Target:
     """Of a target with several architectures, only those that have such a CPU remain."""
-    import tvm
-    from tvm.target import codegen
-
-    fitting = [each for each in target.slices if codegen.llvm_is_valid_cpu(str(cpu), each.triple)]
+    if target.system == "web":
+        raise TropcError(
+            "--cpu: a wasm bundle runs on any CPU, since the engine compiles it. Leave --cpu out."
+        )
+    if target.unit.core:
+        if core_name(cpu) not in CORES:
+            raise _unknown_cpu(target, cpu)
+        return for_core(target, cpu)
+    fitting = [each for each in target.slices if llvm_cpus.exists(each.triple, cpu)]
     if not fitting:
-        families = [tvm.target.Target({"kind": "llvm", "mtriple": each.triple}) for each in target.slices]
-        known = list(dict.fromkeys(name for each in families for name in codegen.llvm_get_cpu_archlist(each)))
-        close = difflib.get_close_matches(str(cpu), known)
-        remedy = f"Did you mean {' or '.join(close)}?" if close else f"Known CPUs: {', '.join(known)}."
-        raise TropcError(f"--cpu: target {target.name} has no CPU {cpu!r}. {remedy}")
+        raise _unknown_cpu(target, cpu)
     first, *others = (_tuned(replace(each, companions=()), cpu) for each in fitting)
     return replace(first, companions=tuple(others))
 
 
 def _tuned(target: Target, cpu: str) -> Target:
-    import tvm
-    from tvm.target import codegen
-
-    described = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": cpu})
-    features = set(codegen.llvm_get_cpu_features(described))
+    features = llvm_cpus.features(target.triple, cpu)
     if target.architecture != "x86_64":
         return tuned_for_arm(target, cpu, features)
     for instruction_set, needed in _X86_LEVELS.items():
@@ -104,10 +122,4 @@ def select_target(name: str, cpu: str | None = None, host_name: str | None = Non
             "this machine is not x86-64 or ARM64 Linux" if name == NATIVE else f"unknown target {name!r}"
         )
         raise TropcError(f"--target: {problem}. The targets are {', '.join([NATIVE, *TARGETS, CUDA.name])}.")
-    if cpu is not None and target.system == "web":
-        raise TropcError(
-            "--cpu: a wasm bundle runs on any CPU, since the engine compiles it. Leave --cpu out."
-        )
-    if cpu is not None and target.unit.core:
-        return for_core(target, cpu)
-    return target if cpu is None else _for_cpu(target, cpu)
+    return target if cpu is None else _for_cpu(target, str(cpu))

@@ -76,7 +76,9 @@ def test_helium_is_refused_by_the_emulator():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"cpu": "cortex-a53"}, "Known CPUs: cortex-m0, "),
+        ({"cpu": "esp32"}, "Known CPUs: cortex-m0, "),
+        ({"cpu": "Cortex-M4"}, "Did you mean cortex-m4"),
+        ({"cpu": "cortex-a53"}, "belongs to --target arm or armv7"),
         ({"cpu": "cortex-m3+nofp"}, "takes no suffix"),
         ({"cpu": "cortex-m4+nodsp"}, r"no option '\+nodsp'. It takes \+nofp\."),
         ({"precision": "fp16"}, "fp16"),

@@ -25,11 +25,18 @@ _TRIPLES = {
 }
 
 
+def _spelled_out(cpu: str) -> str:
+    return "cortex-m0plus" if cpu == "cortex-m0+" else cpu
+
+
+def core_name(cpu: str) -> str:
+    return _spelled_out(cpu).partition("+")[0]
+
+
 def for_core(target: Target, cpu: str) -> Target:
-    cpu = "cortex-m0plus" if cpu == "cortex-m0+" else cpu
-    name, *lacks = str(cpu).split("+")
-    if name not in CORES:
-        raise TropcError(f"--cpu: target {target.name} has no CPU {cpu!r}. Known CPUs: {', '.join(CORES)}.")
+    """`cpu` starts with one of `CORES`."""
+    cpu = _spelled_out(cpu)
+    name, *lacks = cpu.split("+")
     architecture, fpu, suffixes = CORES[name]
     if unknown := [suffix for suffix in lacks if suffix not in suffixes]:
         known = " and ".join(f"+{suffix}" for suffix in suffixes) or "no suffix"
