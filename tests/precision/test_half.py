@@ -64,6 +64,15 @@ def test_padding_that_would_overflow_is_refused(save):
         approximated(save(model), "fp16")
 
 
+def test_a_layer_whose_padding_plus_weight_overflows_stays_in_fp32(save):
+    text = (
+        'y = ai.tropc.TropicalConv <window="min", channel="min", pads=[1,1,1,1], pad_value=-65504.0> (x, w)'
+    )
+    graph, accuracy = approximated(save(one_node(text, w=np.full((4, 8, 3, 3), -100, "f"))), "fp16")
+    assert accuracy["overflowing_layers"]
+    assert run_graph(graph, [normal(1, 8, 12, 12)])[0][0, 0, 0, 0] == -65604
+
+
 def test_infinite_weights_and_the_largest_half_are_kept(save):
     w = normal(4, 8, 3, 3)
     w[0], w[1], w[2, 0, 0, 0] = -np.inf, -65504, np.inf

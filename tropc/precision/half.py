@@ -22,12 +22,15 @@ def finite_ends(array: np.ndarray | float) -> np.ndarray:
     return np.array([finite.min(initial=0), finite.max(initial=0)], float)
 
 
+def _padding(op: Contraction) -> float:
+    return (op.pad_value or 0.0) if isinstance(op, Convolution) else 0.0
+
+
 def _constants(op: Contraction) -> Iterator[tuple[str, np.ndarray | float]]:
     for value in (op.x, op.w):
         if value.data is not None:
             yield f"weight {value.name!r}", value.data
-    if isinstance(op, Convolution) and op.pad_value is not None:
-        yield "padding", op.pad_value
+    yield "padding", _padding(op)
 
 
 def _require_fitting_weights(op: Contraction) -> None:
@@ -51,7 +54,11 @@ def _reaches(graph: Graph, layers: Sequence[Contraction], samples: Sequence[Samp
     def ends(value: Value) -> np.ndarray:
         return finite_ends(np.array(seen[value]) if value.data is None else value.data)
 
-    return [float(np.abs(ends(op.x) + ends(op.w)).max()) for op in layers]
+    def reach(op: Contraction) -> float:
+        padded = finite_ends(np.append(ends(op.x), _padding(op)))
+        return float(np.abs(padded + ends(op.w)).max())
+
+    return list(map(reach, layers))
 
 
 def half_precision(graph: Graph, samples: Sequence[Sample]) -> tuple[Graph, dict[str, Any]]:
