@@ -161,5 +161,5 @@ def test_a_32_bit_python_runs_armv7_bundles_whatever_the_kernel(monkeypatch, mac
 
 
 def test_a_model_beyond_the_address_space_is_refused(build):
-    with pytest.raises(tropc.TropcError, match="32-bit ARM has room for 2 GiB"):
+    with pytest.raises(tropc.TropcError, match="32-bit code has room for 2 GiB"):
         build(parse("m (float[268435456] x) => (y) { y = Relu (x) }"), "armv7")

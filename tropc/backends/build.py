@@ -29,6 +29,9 @@ from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 from tropc.runtime.toolchain import write_blob
 
+# Offsets are signed. A stack, the tensors' descriptions and their alignment need a little too.
+_ROOM_IN_32_BITS = 2**31 - 2**20
+
 
 @dataclass(frozen=True)
 class Built:
@@ -116,16 +119,15 @@ def _lower(graph: Graph, name: str, target: Target) -> _Lowered:
 
 
 def _require_addressable(lowered: _Lowered, tensors: Sequence[Tensor]) -> None:
+    target = lowered.target
     needed = lowered.arena.size + len(lowered.constants.block) + sum(each.bytes_at(1) for each in tensors)
-    if lowered.target.architecture == "armv7" and needed >= 2**31:
-        remedy = (
-            "--cpu cortex-a520, which is 64-bit only"
-            if lowered.target.system == "android"
-            else "--target arm"
+    if target.address_bits == 32 and needed >= _ROOM_IN_32_BITS:
+        others = {"android": "--cpu cortex-a520, which is 64-bit only"}.get(
+            target.system, "a 64-bit --target"
         )
         raise TropcError(
-            f"--target {lowered.target.name}: the weights, the arena and one sample take {needed:,} bytes, "
-            f"and 32-bit ARM has room for 2 GiB. Compile for a smaller --shape, or give {remedy}."
+            f"--target {target.name}: the weights, the arena and one sample take {needed:,} bytes, "
+            f"and 32-bit code has room for 2 GiB. Compile for a smaller --shape, or give {others}."
         )
 
 

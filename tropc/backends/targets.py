@@ -35,6 +35,7 @@ class Target:
     threads: bool = True  # without them, a bundle holds no code for sharing work
     # What becomes of a tensor that is not aligned for its element type.
     misaligned_tensors: Literal["direct", "copied", "refused"] = "direct"
+    address_bits: int = 64
 
     @property
     def slices(self) -> tuple["Target", ...]:
@@ -170,29 +171,38 @@ _ARMV7 = Target(
     65536,
     (NEON32,),
     misaligned_tensors="copied",
+    address_bits=32,
 )
 _CORTEX_M = Target(
-    *(
-        "cortex-m",
-        "Arm microcontrollers, with no operating system",
-        "thumb",
-        "thumbv6m-none-eabi",
-        0,
-        (ARMV6M,),
-    ),
+    "cortex-m",
+    "Arm microcontrollers, with no operating system",
+    "thumb",
+    "thumbv6m-none-eabi",
+    0,
+    (ARMV6M,),
     system="bare-metal",
     threads=False,
     misaligned_tensors="refused",
+    address_bits=32,
+)
+_WASM = Target(
+    "wasm",
+    "WebAssembly with SIMD, for browsers and node",
+    "wasm32",
+    "wasm32-unknown-unknown",
+    65536,
+    (SIMD128, SIMD128_ARM, SIMD128_SPLIT),
+    system="web",
+    threads=False,
+    address_bits=32,
 )
 # A phone runs the same code on in-order cores and on large ones. The tiles are the latter's.
 _ANDROID = Target(
-    *(
-        "android",
-        "Android 7 or later: ARM phones, and the x86-64 emulator",
-        "aarch64",
-        "aarch64-linux-android",
-        16384,
-    ),
+    "android",
+    "Android 7 or later: ARM phones, and the x86-64 emulator",
+    "aarch64",
+    "aarch64-linux-android",
+    16384,
     (replace(NEON, unit=replace(NEON.unit, hoists_sums=False, in_order_latency=4)),),
     system="android",
 )
@@ -220,18 +230,7 @@ TARGETS = {
             triple="x86_64-w64-windows-gnu",
             system="windows",
         ),
-        Target(
-            *(
-                "wasm",
-                "WebAssembly with SIMD, for browsers and node",
-                "wasm32",
-                "wasm32-unknown-unknown",
-                65536,
-            ),
-            (SIMD128, SIMD128_ARM, SIMD128_SPLIT),
-            system="web",
-            threads=False,
-        ),
+        _WASM,
         _CORTEX_M,
     )
 }

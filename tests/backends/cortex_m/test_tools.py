@@ -68,6 +68,11 @@ def test_int8_weights_are_stored_once_and_narrow(build, core, mul_free, size):
     assert size * w.size <= read_manifest(bundle).weight_bytes < 1.1 * size * w.size
 
 
+def test_a_model_beyond_the_address_space_is_refused(build):
+    with pytest.raises(tropc.TropcError, match="room for 2 GiB"):
+        build(parse("m (int64[268435456] x) => (y) { y = Neg (x) }"), "cortex-m")
+
+
 def test_helium_is_refused_by_the_emulator():
     with pytest.raises(tropc.TropcError, match=r"no Helium.*qemu-system-arm.*cortex-m33"):
         load(bundle_for(MIXED, "cortex-m55"))

@@ -17,7 +17,7 @@ from tropc.version import __version__
 
 # The custom section in which a module describes itself to the loader.
 _SECTION, _SECTION_VERSION = "tropc", 1
-_MEMORY_BYTES, _STACK_BYTES = 1 << 31, 1 << 16  # offsets are signed, in LLVM and on the way to JavaScript
+_STACK_BYTES = 1 << 16
 _MOST_TENSORS = 998  # engines take 1,000 parameters, and the arena and the batch are two
 _ARRAY_TYPES = {
     dtype: f"{'Big' * (np.dtype(dtype).itemsize == 8)}{dtype.capitalize()}Array" for dtype in DTYPES
@@ -36,19 +36,12 @@ def files(name: str, target: Target) -> list[str]:
     return [*libraries(name, target), *_scripts(name), *glue.bundle_files(name)[1:]]
 
 
-def _require_fit(job: Linking) -> None:
+def _require_few_tensors(job: Linking) -> None:
     tensors = [*job.inputs, *job.outputs]
     if len(tensors) > _MOST_TENSORS:
         raise TropcError(
             f"--target wasm: the model has {len(tensors)} inputs and outputs, and WebAssembly passes at most "
             f"{_MOST_TENSORS}. Join some of them."
-        )
-    needed = _STACK_BYTES + (job.folder / "weights.bin").stat().st_size + job.arena_bytes
-    needed += sum(tensor.bytes_at(1) + ALIGNMENT for tensor in tensors)
-    if needed >= _MEMORY_BYTES:
-        raise TropcError(
-            f"--target wasm: the weights, the arena and one sample take {needed:,} bytes, and a module "
-            "may have 2 GiB. Compile for a smaller --shape."
         )
 
 
@@ -83,7 +76,7 @@ def _write_scripts(job: Linking) -> None:
 
 
 def link(job: Linking) -> None:
-    _require_fit(job)
+    _require_few_tensors(job)
     (code,), (module,) = job.slices, libraries(job.name, job.target)
     objects = [f"{job.name}-entry.o", *code.objects]
     compile_c(job.folder, code.source, objects[0], "wasm32-freestanding", options=["-mcpu=mvp"])
