@@ -19,6 +19,7 @@ _DETECTORS, _ASKS_THE_SYSTEM = ("tropc_detect_halves", "tropc_detect_neon"), ("s
 _PADDING = {("nop", ""), ("nop.w", ""), ("mov", "r8, r8")}
 # The linker moves a load there to avoid an erratum, and then jumps back.
 _DETOUR = "__CortexA53843419_"
+_ROUTINE = "routine"  # counted among the mnemonics of a function that stands in for a multiply
 _CALLS = {"call", "blr", "blx"}
 
 
@@ -41,8 +42,12 @@ class FunctionAudit:
 class Audit:
     functions: dict[str, FunctionAudit]
 
-    def callees(self, name: str) -> set[str]:
-        return self.functions[name].callees if name in self.functions else set()
+    def multiplying_routines(self, callers: Iterable[str]) -> list[str]:
+        """Those that `callers` use in place of an instruction that multiplies or divides."""
+        called = {
+            callee for name in callers if name in self.functions for callee in self.functions[name].callees
+        }
+        return sorted(name for name in called if self.functions[name].multiplies[_ROUTINE])
 
     def is_multiplication_free(self, name: str) -> bool:
         """Whether the function, and everything that it can reach, is there and clean."""
@@ -96,7 +101,7 @@ def _examine(
 ) -> None:
     may_call_out = stretch.function == CALLS_PARALLEL_FOR
     if architecture.multiplying_functions and architecture.multiplying_functions.fullmatch(audit.name):
-        audit.multiplies["routine"] += 1
+        audit.multiplies[_ROUTINE] += 1
     for mnemonic, operands in _instructions(audit, stretch, architecture):
         audit.instructions += 1
         if may_call_out and mnemonic in _CALLS and not operands.lstrip("#")[0].isdigit():

@@ -8,7 +8,6 @@ from pathlib import Path
 from tropc.backends.audit import Audit, audit_library
 from tropc.backends.calls import Calls
 from tropc.backends.cortex_m.footprint import footprint
-from tropc.backends.cortex_m.routines import MULTIPLYING
 from tropc.backends.denormals import may_flush, scalar_builds
 from tropc.backends.glue import ENTRY_POINTS, c_sources
 from tropc.backends.platforms import PLATFORMS
@@ -169,9 +168,6 @@ def build_for_cpu(
     platform.link(job)
     audit = audit_library(*((folder / file).read_bytes() for file in libraries))
     multiplying = list(dict.fromkeys(symbol for each in lowered for symbol in each.multiplying()))
-    routines = {
-        callee for kernel in multiplying for callee in audit.callees(kernel) if MULTIPLYING.fullmatch(callee)
-    }
     return Built(
         architecture=target.architecture,
         instruction_sets=[each.name for each in target.instruction_sets],
@@ -182,7 +178,7 @@ def build_for_cpu(
             [symbol for each in lowered for symbol in each.kernels(layer)]
             for layer in range(len(first.layers))
         ],
-        multiplying=multiplying + sorted(routines),
+        multiplying=multiplying + audit.multiplying_routines(multiplying),
         audit=audit,
         footprint=footprint(job, libraries[0], audit) if target.unit.core else None,
         encoded=first.encoded,

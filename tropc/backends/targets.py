@@ -126,10 +126,10 @@ NEON32 = InstructionSet(
 )
 
 
-def cortex_m_unit(core: Core, *, has_helium: bool = False) -> VectorUnit:
+def cortex_m_unit(core: Core) -> VectorUnit:
     """Helium flushes denormals, but a second, scalar build of each kernel would not fit in flash."""
     return VectorUnit(
-        *((16, 8) if has_helium else (4, 12 if core.thumb2 else 6)),
+        *((16, 8) if core.helium else (4, 12 if core.thumb2 else 6)),
         propagates_nan=False,
         broadcast_takes_slot=False,
         converts_bits=32,

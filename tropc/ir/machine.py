@@ -13,6 +13,7 @@ class Core:
     dsp: bool = False  # arithmetic on the bytes or halves of a word
     fpu: bool = False
     has_maxnum: bool = False  # a float maximum in one instruction, which drops NaN
+    helium: bool = False
     float_vectors: bool = False
 
 

@@ -52,6 +52,7 @@ def for_core(target: Target, cpu: str) -> Target:
         dsp=architecture != "armv7m" and "nodsp" not in lacks,
         fpu=bool(fpu),
         has_maxnum=fpu == "fpv5",
+        helium=is_helium,
         float_vectors=is_helium and bool(fpu) and "nomve.fp" not in lacks,
     )
     features = [
@@ -68,8 +69,9 @@ def for_core(target: Target, cpu: str) -> Target:
         "int" * (is_helium and not core.float_vectors),
         fpu * (not core.float_vectors),
     ]
-    unit = cortex_m_unit(core, has_helium=is_helium)
-    instruction_set = InstructionSet("_".join(filter(None, parts)), unit, name, tuple(features))
+    instruction_set = InstructionSet(
+        "_".join(filter(None, parts)), cortex_m_unit(core), name, tuple(features)
+    )
     return replace(
         target, cpu=cpu, triple=f"{_TRIPLES[architecture]}-none-eabi", instruction_sets=(instruction_set,)
     )

@@ -22,9 +22,7 @@ from tropc.backends.instructions import arm32
 from tropc.backends.instructions.architecture import Architecture, any_of
 from tropc.errors import TropcError
 
-_HARMLESS = f"""
-    {arm32.HARMLESS} mrs s(add|sub)(8|16) sel [us]xta?b16 q(add|sub) vsel v(max|min)nm vmov[xl] vins
-"""
+_HARMLESS = f"{arm32.HARMLESS} vsel v(max|min)nm vmovx vins"
 _SCALAR_ADDITIONS = "[dw]ls le cs(el|inc|inv|neg|etm?) c(inc|inv|neg) (lsl|lsr|asr)l"
 # Within a predicated block, each of these ends in t or e.
 _HELIUM = """

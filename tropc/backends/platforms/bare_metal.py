@@ -28,8 +28,8 @@ def files(name: str, target: Target) -> list[str]:
 
 
 def link(job: Linking) -> None:
-    (code,), folder, unit = job.slices, job.folder, job.target.unit
-    assert unit.core
+    (code,), folder, core = job.slices, job.folder, job.target.unit.core
+    assert core
     image, archive, *_ = files(job.name, job.target)
 
     def compiled(source: str, cpu: str, *options: str) -> str:
@@ -44,13 +44,13 @@ def link(job: Linking) -> None:
     objects = ["kernels.o", compiled(code.source, "cortex_m0", "-Os")]
     if routines:
         (folder / "routines.c").write_text(routines)
-        objects.append(compiled("routines.c", "cortex_m3" if unit.core.thumb2 else "cortex_m0"))
+        objects.append(compiled("routines.c", "cortex_m3" if core.thumb2 else "cortex_m0"))
     (folder / "merge.ld").write_text(_MERGE_SCRIPT)
     zig("ld.lld", "-r", "--strip-debug", "-T", "merge.ld", *objects, "-o", "model.o", folder=folder)
     zig("ar", "rcsD", archive, "model.o", folder=folder)
 
     linked = ["model.o"]
-    if unit.lanes > 1:
+    if core.helium:
         (folder / "listing.s").write_text(f'.section {LISTING_SECTION}, ""\n.incbin "kernels.s"\n')
         assemble(folder, "listing.s", "listing.o")
         linked.append("listing.o")
