@@ -105,7 +105,9 @@ def list_targets() -> list[dict[str, Any]]:
             "name": target.name,
             "description": target.description,
             "triple": target.triple,
-            "instruction_sets": [each.name for each in target.instruction_sets],
+            "instruction_sets": list(
+                dict.fromkeys(each.name for part in target.slices for each in part.instruction_sets)
+            ),
             "device": "local"
             if host.runs_bundle(target.system, target.architecture, target.instruction_sets[-1].name)
             else "emulator",

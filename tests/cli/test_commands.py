@@ -138,7 +138,7 @@ def test_audit_exits_1_on_a_planted_multiply(tropc, bundle_copy):
 def test_targets(tropc):
     names = [target["name"] for target in tropc("targets", "--json")["targets"]]
     assert names == ["native", "x86", "arm", "cuda"]
-    assert "neon" in tropc("targets")
+    assert "neon, neon32, avx2, sse2" in tropc("targets")
 
 
 @pytest.mark.parametrize(
