@@ -137,7 +137,7 @@ def test_audit_exits_1_on_a_planted_multiply(tropc, bundle_copy):
 
 def test_targets(tropc):
     names = [target["name"] for target in tropc("targets", "--json")["targets"]]
-    assert names == ["native", "x86", "arm", "cuda"]
+    assert " ".join(names) == "native x86 arm armv7 android ios macos windows wasm cortex-m cuda"
     assert "neon, neon32, avx2, sse2" in tropc("targets")
 
 
