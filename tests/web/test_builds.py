@@ -54,12 +54,12 @@ def test_the_loader_keeps_the_quicker_build(milliseconds, chosen, timed):
         const { instantiate } = WebAssembly;
         WebAssembly.instantiate = async (module) => {
           const { exports } = await instantiate(module);
-          const net_run = (...pointers) => {
+          const net_run_batch = (...pointers) => {
             clock += given.milliseconds[build < 0 ? 0 : 1];
-            return exports.net_run(...pointers);
+            return exports.net_run_batch(...pointers);
           };
           const net_force_set = (set) => exports.net_force_set((build = set));
-          return { exports: { ...exports, net_run, net_force_set } };
+          return { exports: { ...exports, net_run_batch, net_force_set } };
         };
         const [net, x] = [await load(), Float32Array.from(given.x)];
         performance.now = () => (readings++, clock);

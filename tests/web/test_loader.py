@@ -53,6 +53,26 @@ def test_the_model_set_gives_the_reference_results(case):
     case.check(np.float32(got).tobytes())
 
 
+def test_a_batch_reaches_the_kernels_for_blocks_of_samples(build):
+    w, x = models.normal(100, 90), models.normal(19, 100)
+    model = models.parse(
+        'm (float[N,100] x) => (y) { y = ai.tropc.TropicalMatMul <reduce="max"> (x, w) }', w=w
+    )
+    script = """
+        const [{ instantiate }, counts] = [WebAssembly, []];
+        WebAssembly.instantiate = async (module) => {
+          const { exports } = await instantiate(module);
+          const net_run_batch = (...words) => (counts.push(words[1]), exports.net_run_batch(...words));
+          return { exports: { ...exports, net_run_batch } };
+        };
+        const [net, x] = [await load(), Float32Array.from(given.x)];
+        return [[...net.run(x), ...net.run(x.subarray(0, 100))], counts];
+    """
+    got, counts = in_node(build(model, "wasm"), script, x=x.ravel().tolist())
+    assert counts == [8, 8, 3, 1]
+    np.testing.assert_array_equal(np.float32(got).reshape(20, 90), (x[[*range(19), 0], :, None] + w).max(1))
+
+
 def test_inputs_go_in_order_or_by_name_and_results_stay(lookup):
     got = in_node(
         lookup,

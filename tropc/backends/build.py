@@ -22,7 +22,7 @@ from tropc.passes.lower import lower
 from tropc.passes.pack_constants import Constants, pack_constants
 from tropc.passes.partition import Sharing, partition
 from tropc.passes.plan_memory import Arena, plan_memory
-from tropc.passes.sample_blocks import MOST_GROWTH, in_blocks
+from tropc.passes.sample_blocks import BLOCK, MOST_GROWTH, in_blocks
 from tropc.passes.stencil_work import stencil_windows
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
@@ -161,10 +161,10 @@ def build_for_cpu(
         _write_slice(each, name, inputs, outputs, place) for each, place in zip(lowered, folders, strict=True)
     ]
     platform, first = PLATFORMS[target.system], lowered[0]
-    job, libraries = (
-        Linking(name, target, inputs, outputs, arena_bytes, folder, slices),
-        platform.libraries(name, target),
+    job = Linking(
+        name, target, inputs, outputs, arena_bytes, folder, slices, BLOCK if first.program.block else 1
     )
+    libraries = platform.libraries(name, target)
     platform.link(job)
     audit = audit_library(*((folder / file).read_bytes() for file in libraries))
     multiplying = list(dict.fromkeys(symbol for each in lowered for symbol in each.multiplying()))

@@ -27,3 +27,4 @@ class Linking:
     arena_bytes: int
     folder: Path
     slices: Sequence[Slice]
+    block: int  # the most samples that the kernels take at once

@@ -50,6 +50,7 @@ def _description(job: Linking) -> bytes:
         "format_version": _SECTION_VERSION,
         "name": job.name,
         "arena_bytes": job.arena_bytes,
+        "block": job.block,
         "inputs": list(map(asdict, job.inputs)),
         "outputs": list(map(asdict, job.outputs)),
     }
