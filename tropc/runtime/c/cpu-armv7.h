@@ -29,34 +29,15 @@ static inline int tropc_has_neon32(void) { return 1; } /* as every device from A
 
 #else
 
-enum { TROPC_READ = 3, TROPC_OPEN = 5, TROPC_CLOSE = 6, TROPC_O_CLOEXEC = 02000000 };
-enum { TROPC_AT_HWCAP = 16, TROPC_HWCAP_NEON = 1 << 12 };
-enum { TROPC_NEON_UNKNOWN, TROPC_NEON_ABSENT, TROPC_NEON_PRESENT };
+#include "asking-linux.h"
 
-__attribute__((always_inline)) static inline long tropc_system_call(long number, long a, long b, long c) {
-  register long r7 __asm__("r7") = number, r0 __asm__("r0") = a, r1 __asm__("r1") = b, r2 __asm__("r2") = c;
-  __asm__ volatile("svc 0" : "+r"(r0) : "r"(r7), "r"(r1), "r"(r2) : "memory");
-  return r0;
-}
+enum { TROPC_HWCAP_NEON = 1 << 12 };
 
-/* What `getauxval(AT_HWCAP)` would say, if there were a C library. Where Linux will not tell, NEON is assumed. */
+/* Where Linux will not tell, NEON is assumed. */
 __attribute__((noinline)) static int tropc_detect_neon(void) {
-  long file = tropc_system_call(TROPC_OPEN, (long)"/proc/self/auxv", TROPC_O_CLOEXEC, 0);
-  if (file < 0) return TROPC_NEON_PRESENT;
-  unsigned long entry[2];
-  int found = TROPC_NEON_PRESENT;
-  while (tropc_system_call(TROPC_READ, file, (long)entry, sizeof entry) == sizeof entry)
-    if (entry[0] == TROPC_AT_HWCAP && !(entry[1] & TROPC_HWCAP_NEON)) found = TROPC_NEON_ABSENT;
-  tropc_system_call(TROPC_CLOSE, file, 0, 0);
-  return found;
+  return tropc_capabilities(TROPC_HWCAP_NEON) == TROPC_ABSENT ? TROPC_ABSENT : TROPC_PRESENT;
 }
 
-/* Asking enters the kernel, so the answer is kept. Racing threads store the same word. */
-static inline int tropc_has_neon32(void) {
-  static int known;
-  int found = __atomic_load_n(&known, __ATOMIC_RELAXED);
-  if (found == TROPC_NEON_UNKNOWN) __atomic_store_n(&known, found = tropc_detect_neon(), __ATOMIC_RELAXED);
-  return found == TROPC_NEON_PRESENT;
-}
+static inline int tropc_has_neon32(void) { return tropc_is_present(tropc_detect_neon); }
 
 #endif
