@@ -31,6 +31,23 @@ _TEMPORARIES = 5  # registers: two for the scan, and the sums in flight
 
 
 @dataclass(frozen=True)
+class _Costs:
+    """Beside the adds and comparisons."""
+
+    scan: float = 2  # slots, for each line and phase of a stride
+    shuffle: float = 1  # slots
+    weight_load: float = 1 / 8  # cycles
+    step: float = 2  # cycles
+    # What a tile loses, as a share: for each row past `_FREE_ROWS`, and each further vector under a stride.
+    tall: float = 0
+    wide: float = 0
+    handicap: float = 1.03  # against a nest, whose code is smaller
+
+
+_FITTED_TAPS, _FREE_ROWS, _SHORT_ROW, _SMALL_PLANE = 25, 4, 160, 4096
+
+
+@dataclass(frozen=True)
 class Bunch:
     """Its taps, and `repeats` - 1 more like them, each `step` columns further on."""
 
@@ -123,6 +140,26 @@ class Problem:
             careful=stencil.careful,
             epilogue_calls=len(calls(stencil.epilogue)),
             chosen=chosen_tile(stencil.choice, unit),
+        )
+
+    @cached_property
+    def costs(self) -> _Costs:
+        """On AVX2 and AVX-512, those of small learned layers are fitted to times on Zen 5."""
+        is_avx2, taps = self.unit.bytes == 32, len(self.taps)
+        is_small = taps <= _FITTED_TAPS and self.outputs <= MAX_OUTPUTS and self.across.stride <= 2
+        if self.flat or self.unit.bytes < 32 or not is_small:
+            return _Costs(shuffle=2 if is_avx2 else 1)
+        # Height repays itself on long rows of one output channel.
+        likes_height = self.length >= _SHORT_ROW and self.outputs == 1
+        return _Costs(
+            scan=1,
+            shuffle=0 if is_avx2 else 1,
+            weight_load=1 / 16,
+            step=0,
+            tall=0 if is_avx2 or likes_height else 0.05,
+            wide=0.2 if taps > 9 else 0,
+            # On large planes, a nest's copies cost more than is estimated.
+            handicap=0.95 if self.height * self.length > _SMALL_PLANE else 1.1,
         )
 
     @cached_property
@@ -223,8 +260,8 @@ class Problem:
             is_bunched = unit.spare_integer_pipes and len(self.taps) >= 5 * count
             per_term = BUNCHED_SLOTS if is_bunched else 2
             weights, slots = len(self.taps) * outputs, cells * len(self.taps) * per_term
-        scans = 0 if unit.propagates_nan else 2 * lines * stride
-        shuffles = fetches * (stride - 1) * (2 if unit.bytes == 32 else 1)
+        scans = 0 if unit.propagates_nan else self.costs.scan * lines * stride
+        shuffles = fetches * (stride - 1) * self.costs.shuffle
         slots += tile.vectors * (scans + shuffles) / (2 if unit.spare_integer_pipes else 1)
         slots += weights * unit.broadcast_takes_slot
         # Most loads of x straddle cache lines. Neighbouring phases of a stride share theirs.
@@ -232,7 +269,8 @@ class Problem:
         loads = x_loads + weights
         if unit.loads_take_slots:  # as `tiling` estimates a nest there
             return (slots - weights * unit.broadcast_takes_slot + IN_ORDER_LOAD * loads) / 2 * _STALLS + 2
-        return max(slots / 2, loads / 2, LATENCY * count) + loads / 8 + 2
+        traffic = x_loads / 8 + weights * self.costs.weight_load
+        return max(slots / 2, loads / 2, LATENCY * count) + traffic + self.costs.step
 
     def cycles(self, tile: Tile) -> float:
         """For one plane of one group's result."""
@@ -245,7 +283,9 @@ class Problem:
 
         column = sum(count * tile_cycles(size) for count, size in share_rows(self.outputs, tile.outputs))
         tiles = math.ceil(self.height / tile.rows) * math.ceil(self.length / self.width) / tile.vectors
-        return column * tiles
+        tall = 1 + self.costs.tall * max(0, tile.rows - _FREE_ROWS)
+        wide = 1 + self.costs.wide * (tile.vectors - 1) * (self.across.stride > 1)
+        return column * tiles * tall * wide
 
     def _tiles(self, rows: int | None) -> Iterator[Tile]:
         heights = [rows] if rows else range(1, min(MAX_ROWS, self.height) + 1)

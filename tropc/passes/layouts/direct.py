@@ -29,8 +29,7 @@ _FEWEST_REGISTERS = 16
 _MOST_SPAN = 256  # columns under a window
 _MOST_PITCH = 2048  # between the rows of a volume whose planes are padded
 _LONG_WINDOW = 7
-# Its code is larger than a nest's, so it has to gain something.
-_HANDICAP, _HANDICAP_IF_LOADS_ARE_HOISTED = 1.03, 1.5
+_HANDICAP_IF_LOADS_ARE_HOISTED = 1.5
 
 
 def _live_taps(op: Convolution, weights: np.ndarray) -> np.ndarray:
@@ -124,7 +123,7 @@ def _finish(attempt: Attempt, variant: str, stencils: Sequence[Stencil]) -> Layo
     cycles = sum(stencil_cycles(each, unit) for each in stencils) + sum(
         assignment_cycles(a, unit) for a in stored
     )
-    handicap = _HANDICAP_IF_LOADS_ARE_HOISTED if unit.hoists_loads else _HANDICAP
+    handicap = _HANDICAP_IF_LOADS_ARE_HOISTED if unit.hoists_loads else problem.costs.handicap
     return replace(attempt.layout(SCHEDULE, cycles * handicap), stencils=stencils, variant=variant)
 
 
