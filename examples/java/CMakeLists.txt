@@ -13,10 +13,15 @@ if(NOT EXISTS "${BUNDLE}/digits_jni.c")
 endif()
 add_subdirectory("${BUNDLE}" digits)
 
+find_package(Java REQUIRED COMPONENTS Development)
+if(NOT JAVA_HOME AND NOT DEFINED ENV{JAVA_HOME})  # FindJNI alone misses Debian's newer JDKs
+  file(REAL_PATH "${Java_JAVAC_EXECUTABLE}" javac)
+  get_filename_component(JAVA_HOME "${javac}/../.." ABSOLUTE)
+endif()
+
 find_package(JNI REQUIRED COMPONENTS JVM)
 add_library(digits_jni MODULE "${BUNDLE}/digits_jni.c")
 target_link_libraries(digits_jni PRIVATE JNI::JNI tropc::digits tropc_pool)
 
-find_package(Java REQUIRED COMPONENTS Development)
 include(UseJava)
 add_jar(classify SOURCES Classify.java "${BUNDLE}/java/ai/tropc/DigitsModel.java" ENTRY_POINT Classify)
