@@ -28,7 +28,7 @@ from tropc.tuning.subject import Subject
 
 FAMILIES = ("images", "few channels", "depthwise", "audio", "volumes", "products", "thin products")
 PAIRS = range(1_000_000, 40_000_000)
-SECONDS = 26  # for each build
+SECONDS = 20  # of each build's search
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,14 @@ def side_by_side(workloads: Sequence[Workload]) -> onnx.ModelProto:
 
 def losses(workloads: Sequence[Workload], cpu: str | None, seconds: float) -> list[Loss]:
     """The best are timed afresh, since the least of many noisy times flatters."""
-    start, target = (
-        time.monotonic(),
-        require_timeable(select_target("x86" if cpu else "native", cpu), "local"),
-    )
+    target = require_timeable(select_target("x86" if cpu else "native", cpu), "local")
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(side_by_side(workloads), Path(folder, "layers.onnx"))
         subject = Subject(load_graph(Path(folder, "layers.onnx")), target.unit)
     load = partial(OnDevice, target=target, build=trial_builder("layers"), device="local")
     search = Search(subject, load, load(subject.graph))
     search.fill_queues(math.inf, least_share=0)
-    search.explore(start + seconds)
+    search.explore(time.monotonic() + seconds)
     measured = {key: search.queues[key].measured for key in subject.operations}
     best = {key: min(times, key=times.__getitem__) for key, times in measured.items() if times}
     best = {key: plan for key, plan in best.items() if measured[key][plan] < 1}
