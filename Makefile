@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/digits.py
 
+# Each core has a worker, so numerical libraries' threads would only spin against each other.
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

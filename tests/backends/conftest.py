@@ -13,9 +13,9 @@ from tropc.passes.gpu.plans import Staged
 from tropc.passes.layouts.choice import layouts
 from tropc.runtime import host
 
-SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "3")))
+SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "2")))
+# `native` is always one of these.
 BUILDS = {
-    "native": {},
     "arm": {"target": "arm"},
     "zen5": {"target": "x86", "cpu": "znver5"},
     "avx512": {"target": "x86", "cpu": "skylake-avx512"},

@@ -58,7 +58,7 @@ def side_by_side(tmp_path_factory):
             [sum] b = ai.tropc.TropicalConv <window="min", channel="sum"> (x, w)
             [ordinary] c = Conv (x, w)
             [tail] d = ai.tropc.TropicalMatMul <reduce="max"> (x, m)
-            [pool] e = MaxPool <kernel_shape=[3,3]> (x)
+            [pool] e = MaxPool <kernel_shape=[3,3], strides=[3,3]> (x)
         }""",
         w=normal(4, C, 3, 3) / 8,
         m=normal(10, 15),

@@ -78,7 +78,7 @@ def _compile(name: str, depth: int) -> str:
     return f"{seconds:.1f} s, {kilobytes // 1024} MB"
 
 
-def report() -> None:
+def print_growth() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         rows = [[name, *(pool.apply(_compile, (name, depth)) for depth in DEPTHS)] for name in STACKS]
     print_table("Compile time and peak memory by depth", ["Layers", *map(str, DEPTHS)], rows)

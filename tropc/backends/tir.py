@@ -86,7 +86,9 @@ def prefetch(buffer: TirBuffer, index: Expr, cache_level: int = 2) -> Stmt:
 
 def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     """Pick lanes out of the vectors laid end to end."""
-    return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])
+    # TVM wants the vectors to hold at least as many lanes as the result.
+    copies = -(-len(lanes) // sum(map(lanes_of, vectors)))
+    return tirx.Shuffle(list(vectors) * copies, [tirx.const(lane, "int32") for lane in lanes])
 
 
 def position(indices: Sequence[Expr], strides: Sequence[int]) -> Expr:
