@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from tools.markdown import print_table
 
-DEPTHS = (250, 500, 1000, 2000)
+DEPTHS = (500, 2000)
 _CHANNELS, _SIDE = 8, 8
 
 Layer = Callable[[str, str, str], list[onnx.NodeProto]]
