@@ -14,7 +14,6 @@ from tropc.passes.layouts.choice import layouts
 from tropc.runtime import host
 
 SEEDS = range(int(os.environ.get("TROPC_TEST_SEEDS", "2")))
-# `native` is always one of these.
 BUILDS = {
     "arm": {"target": "arm"},
     "zen5": {"target": "x86", "cpu": "znver5"},
@@ -34,10 +33,11 @@ def random(request):
 
 @pytest.fixture(params=BUILDS)
 def options(request):
+    """`native` is always one of the builds, and so only for tests that name it."""
     needed = NEEDS.get(request.param)
     if needed and not host.runs("x86_64", needed):
         pytest.skip(f"neither this machine nor the emulator runs {needed}")
-    return BUILDS[request.param]
+    return {} if request.param == "native" else BUILDS[request.param]
 
 
 @pytest.fixture

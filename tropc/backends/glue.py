@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import jinja2
 import numpy as np
@@ -29,6 +30,7 @@ def bundle_files(name: str) -> list[str]:
     return [f"lib{name}.so", f"lib{name}.a", f"{name}.h", "example.c", "CMakeLists.txt"]
 
 
+@cache
 def templates_in(folder: str) -> jinja2.Environment:
     """`folder` is one of `tropc.runtime`."""
     return jinja2.Environment(
@@ -88,7 +90,7 @@ def render(
     input_ports, output_ports = _ports("input", inputs, 0), _ports("output", outputs, len(inputs))
     environment = templates_in("c")
     environment.filters["c_string"] = c_string
-    environment.globals.update(
+    context = dict(
         values,
         name=name,
         NAME=name.upper(),
@@ -107,7 +109,9 @@ def render(
         dtype_numbers={dtype: np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in _C_TYPES},
         most_threads=MOST_THREADS,
     )
-    return {file: environment.get_template(f"{each}.jinja").render() for file, each in templates.items()}
+    return {
+        file: environment.get_template(f"{each}.jinja").render(context) for file, each in templates.items()
+    }
 
 
 def render_sources(
