@@ -25,9 +25,13 @@ MOST_THREADS = 64
 _C_TYPES = {dtype: f"{dtype}_t" for dtype in DTYPES} | {"float32": "float", "bool": "uint8_t"}
 
 
+def source_files(name: str) -> list[str]:
+    return [f"{name}.h", "example.c", "CMakeLists.txt"]
+
+
 def bundle_files(name: str) -> list[str]:
     """What every bundle holds beside its manifest, the two libraries first."""
-    return [f"lib{name}.so", f"lib{name}.a", f"{name}.h", "example.c", "CMakeLists.txt"]
+    return [f"lib{name}.so", f"lib{name}.a", *source_files(name)]
 
 
 @cache

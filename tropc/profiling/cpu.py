@@ -9,14 +9,13 @@ import numpy as np
 from tropc.profiling import limit
 from tropc.profiling.draft import Draft
 from tropc.profiling.fields import Report
-from tropc.runtime.timing import summary
+from tropc.runtime.timing import WARM_UP_SHARE, summary
 
 if TYPE_CHECKING:
     from tropc.runtime.bench import Bench
 
 # The model and its layers take turns, so that a drifting clock moves both alike.
 _MOST_TURNS, _RUNS_IN_A_TURN = 5, 10
-_WARM_UP_SHARE = 0.4
 
 
 def _limit(bench: "Bench", probe: limit.Probe, dtype: str) -> float:
@@ -48,7 +47,7 @@ def _add_limits(draft: Draft, bench: "Bench") -> None:
 
 
 def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
-    one_run = float(np.median(bench.time_model(_WARM_UP_SHARE * seconds)))
+    one_run = float(np.median(bench.time_model(WARM_UP_SHARE * seconds)))
     turns = int(np.clip(seconds / max(_RUNS_IN_A_TURN * one_run, 1e-9), 1, _MOST_TURNS))
     times = [(bench.time_model(seconds / turns), bench.time_layers(seconds / turns)) for _ in range(turns)]
     whole, by_layer = zip(*times, strict=True)

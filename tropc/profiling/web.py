@@ -8,10 +8,10 @@ import wasmtime
 
 from tropc.profiling.draft import Draft
 from tropc.runtime.manifest import Manifest
+from tropc.runtime.threads import CONTEXT_BYTES
 from tropc.runtime.timing import repeated, summary
 from tropc.runtime.wasm import WasmDevice
 
-_CONTEXT_WORDS = 8
 _MOST_RUNS_AT_ONCE, _SECONDS_AT_ONCE = 100, 0.005
 # `time` makes `calls` calls in each of its runs, each of the next `layers` layers. It stores the clock before
 # each call, and after the last.
@@ -42,7 +42,7 @@ class _Stopwatch:
 
     def __init__(self, manifest: Manifest, library: bytes, inputs: Sequence[np.ndarray]) -> None:
         self.layers, tensors = len(manifest.layers) + 1, len(manifest.inputs + manifest.outputs)
-        sizes = [4 * _CONTEXT_WORDS, 4 * tensors, 8 * (_MOST_RUNS_AT_ONCE * self.layers + 1)]
+        sizes = [CONTEXT_BYTES, 4 * tensors, 8 * (_MOST_RUNS_AT_ONCE * self.layers + 1)]
         self._model = model = WasmDevice(manifest, library).new_instance(sizes)
         model.run(1, [*inputs, *(np.empty(tensor.shape, tensor.dtype) for tensor in manifest.outputs)])
         (context, _), (pointers, table), (stamps, self._stamps) = model.spare

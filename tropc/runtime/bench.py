@@ -20,10 +20,8 @@ from tropc.runtime.energy import WORK, Energy, NoMeterError, measure_energy
 from tropc.runtime.manifest import read_manifest
 from tropc.runtime.meters import ina3221, trials
 from tropc.runtime.network import Network
+from tropc.runtime.timing import FEWEST_RUNS, MOST_TIMES, WARM_UP_SHARE
 
-# Of the time that is measured. Caches fill and clocks rise in it.
-_WARM_UP_SHARE = 0.4
-_FEWEST_RUNS, _MOST_TIMES = 10, 100_000
 _NO_FUNCTION, _CLOCK_RUNS = (0,), 1000
 
 
@@ -41,7 +39,7 @@ class Bench:
         device: str = "local",
         threads: int = 1,
         core: int | None = None,
-        fewest_runs: int = _FEWEST_RUNS,
+        fewest_runs: int = FEWEST_RUNS,
     ) -> None:
         self.manifest, self._batch, self._fewest_runs = read_manifest(bundle), batch, fewest_runs
         self._runner, library = open_runner(device, bundle, self.manifest)
@@ -77,8 +75,8 @@ class Bench:
     def _time(self, calls: Sequence[Call], seconds: float) -> np.ndarray:
         runner, fewest = self._runner, self._fewest_runs
         with self._pinned():
-            runner.repeat(calls, seconds * _WARM_UP_SHARE)
-            times = runner.time(calls, seconds, max(fewest, _MOST_TIMES // len(calls)))
+            runner.repeat(calls, seconds * WARM_UP_SHARE)
+            times = runner.time(calls, seconds, max(fewest, MOST_TIMES // len(calls)))
             if len(times) < fewest:
                 times = np.concatenate([times, runner.time(calls, 1e9, fewest - len(times))])
             # A mean, because a phone's clock ticks more slowly than it can be read.

@@ -15,8 +15,9 @@ from tropc.runtime.manifest import Manifest
 from tropc.runtime.status import MESSAGES, Status
 
 POOL_LIBRARY = "libtropc_pool.so"
-# Room for the structures in tropc_pool.h and in a bundle's header.
-_PoolMemory, _ContextMemory = ctypes.c_uint64 * 256, c_void_p * 8
+# Room for the structures in a bundle's header and in tropc_pool.h.
+CONTEXT_BYTES = 64
+_ContextMemory, _PoolMemory = ctypes.c_uint64 * (CONTEXT_BYTES // 8), ctypes.c_uint64 * 256
 _ANY_BATCH = c_size_t(-1).value
 
 
@@ -41,8 +42,8 @@ def arena_bytes(manifest: Manifest, library: Library, batch: int, threads: int) 
 class Context:
     """For one call at a time, of any batch. `arrays` are the inputs and then the outputs, all contiguous."""
 
-    def __init__(self, manifest: Manifest, library: Library, pool: Pool | None = None) -> None:
-        name, threads = manifest.name, pool.threads if pool else 1
+    def __init__(self, manifest: Manifest, library: Library, pool: Pool) -> None:
+        name, threads = manifest.name, pool.threads
         batch = _ANY_BATCH if any(tensor.batched for tensor in manifest.inputs) else 1
         self._name, self._library, self.pool = name, library, pool
         self._arena = np.zeros(arena_bytes(manifest, library, batch, threads), np.uint8)
@@ -54,8 +55,7 @@ class Context:
         init = library.function(f"{name}_init", 5)
         if status := init(self._context, address_of(self._arena), self._arena.size, batch, threads):
             raise TropcError(f"bundle {name!r} cannot run: {MESSAGES[Status(status)]}")
-        if pool:
-            library.function(f"{name}_set_parallel_for", 3)(self._context, pool.parallel_for, pool.memory)
+        library.function(f"{name}_set_parallel_for", 3)(self._context, pool.parallel_for, pool.memory)
 
     def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
         self._pointers[:] = list(map(address_of, arrays))

@@ -9,8 +9,9 @@ import numpy as np
 
 Result = TypeVar("Result")
 
-_WARM_UP_SHARE = 0.4
-_FEWEST_RUNS, _MOST_RUNS = 10, 100_000
+# Of the time that is measured. Caches fill and clocks rise in it.
+WARM_UP_SHARE = 0.4
+FEWEST_RUNS, MOST_TIMES = 10, 100_000
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,14 @@ class Timing:
 
 
 def repeated(measure: Callable[[], Result], seconds: float) -> list[Result]:
-    """The results after a warm-up, in which caches fill and clocks rise."""
-    warm_at = time.perf_counter() + _WARM_UP_SHARE * seconds
+    """The results after a warm-up."""
+    warm_at = time.perf_counter() + WARM_UP_SHARE * seconds
     measure()
     while time.perf_counter() < warm_at:
         measure()
     results: list[Result] = []
     end = time.perf_counter() + seconds
-    while len(results) < _FEWEST_RUNS or (len(results) < _MOST_RUNS and time.perf_counter() < end):
+    while len(results) < FEWEST_RUNS or (len(results) < MOST_TIMES and time.perf_counter() < end):
         results.append(measure())
     return results
 

@@ -10,11 +10,10 @@ import unicorn
 from tropc.errors import TropcError
 from tropc.runtime.emulator import EmulatorDevice
 from tropc.runtime.manifest import Manifest
+from tropc.runtime.threads import CONTEXT_BYTES
 
 # How often each stretch of code without a branch ran, by its address and size.
 Blocks = dict[tuple[int, int], int]
-
-_CONTEXT_BYTES = 64
 
 
 class Tracer(EmulatorDevice):
@@ -46,7 +45,7 @@ class Tracer(EmulatorDevice):
         """
         manifest, word = self._manifest, struct.Struct(f"<{self._machine.word}")
         sizes = [tensor.bytes_at(1) for tensor in manifest.inputs + manifest.outputs]
-        with self._mapped(manifest.arena_bytes, _CONTEXT_BYTES, word.size * len(sizes), *sizes) as addresses:
+        with self._mapped(manifest.arena_bytes, CONTEXT_BYTES, word.size * len(sizes), *sizes) as addresses:
             arena, context, table, *tensors = addresses
             for address, array in zip(tensors, inputs, strict=False):
                 self._cpu.mem_write(address, array.tobytes())

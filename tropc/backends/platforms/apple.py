@@ -56,7 +56,7 @@ def files(name: str, target: Target) -> list[str]:
     return [
         *libraries(name, target),
         f"lib{name}.a",
-        *glue.bundle_files(name)[2:],
+        *glue.source_files(name),
         *(_MODULE_MAP, _PACKAGE, f"{name}.xcframework/Info.plist"),
         *(file for variant in _variants(target) for file in _variant_files(name, variant)),
     ]

@@ -1,5 +1,6 @@
 """Cortex-M with no operating system: a static library, and its code linked for the audit and emulator."""
 
+from tropc.backends import glue
 from tropc.backends.binaries import LISTING_SECTION
 from tropc.backends.cortex_m.listing import assemble, stack_report
 from tropc.backends.cortex_m.routines import with_own_routines
@@ -24,7 +25,7 @@ def libraries(name: str, target: Target) -> list[str]:
 
 
 def files(name: str, target: Target) -> list[str]:
-    return [*libraries(name, target), f"lib{name}.a", f"{name}.h", "example.c", "CMakeLists.txt"]
+    return [*libraries(name, target), f"lib{name}.a", *glue.source_files(name)]
 
 
 def link(job: Linking) -> None:

@@ -33,7 +33,7 @@ def _scripts(name: str) -> dict[str, str]:
 
 
 def files(name: str, target: Target) -> list[str]:
-    return [*libraries(name, target), *_scripts(name), *glue.bundle_files(name)[1:]]
+    return [*libraries(name, target), *_scripts(name), f"lib{name}.a", *glue.source_files(name)]
 
 
 def _require_few_tensors(job: Linking) -> None:

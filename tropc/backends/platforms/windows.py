@@ -17,7 +17,7 @@ def libraries(name: str, target: Target) -> list[str]:
 
 
 def files(name: str, target: Target) -> list[str]:
-    return [*libraries(name, target), f"{name}.lib", f"lib{name}.a", *glue.bundle_files(name)[2:]]
+    return [*libraries(name, target), f"{name}.lib", f"lib{name}.a", *glue.source_files(name)]
 
 
 def _defined_functions(entry_points: Path) -> list[str]:

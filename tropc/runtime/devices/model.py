@@ -12,8 +12,9 @@ from tropc.runtime.devices.program import ARCHITECTURES
 from tropc.runtime.devices.runner import Call, Memory, Runner
 from tropc.runtime.manifest import Manifest
 from tropc.runtime.status import GPU_STATUSES, Status
+from tropc.runtime.threads import CONTEXT_BYTES
 
-_CONTEXT_BYTES, _CACHE_LINE = 64, 64
+_CACHE_LINE = 64
 
 
 class RemoteModel:
@@ -22,7 +23,7 @@ class RemoteModel:
     def __init__(self, runner: Runner, manifest: Manifest, library: bytes, threads: int) -> None:
         self.runner, self._manifest = runner, manifest
         self._library = RemoteLibrary(runner, library)
-        self._context = runner.allocate(_CONTEXT_BYTES)
+        self._context = runner.allocate(CONTEXT_BYTES)
         self._arenas: list[Memory] = []  # the context's, which must outlast it
         destruction = self._function("destroy"), self._context.address
         runner.call_after(self, destruction, self._library, self._context, self._arenas)
