@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tropc.backends.targets import Target
-from tropc.runtime.toolchain import compile_c, zig
+from tropc.runtime.toolchain import compile_c, erratum_options, zig
 
 # TVM puts two weak half-float helpers in every object. In an app they would displace the system's own.
 _MERGE_SCRIPT = "SECTIONS { /DISCARD/ : { *(.text.tvm.fp16.conv) } }"
@@ -14,10 +14,8 @@ def shared_options(library: str, target: Target) -> list[str]:
     """For `ld.lld`. Android also wants what becomes read-only after loading to end with a page."""
     kinds = ("max", "common") if target.system == "android" else ("max",)
     pages = (f"-z{kind}-page-size={target.page_size}" for kind in kinds)
-    # An ADRP at the end of a page can make a Cortex-A53 load from the wrong address.
-    errata = ["--fix-cortex-a53-843419"] * (target.architecture == "aarch64")
     return [
-        *errata,
+        *erratum_options(target.triple),
         "-shared",
         "-Bsymbolic",
         "--no-undefined",

@@ -68,6 +68,11 @@ def compile_c(
     zig("cc", "-target", *_STAND_INS.get(triple, [triple]), *flags, "-c", source, "-o", output, folder=folder)
 
 
+def erratum_options(triple: str) -> list[str]:
+    """For `ld.lld`. An ADRP at the end of a page can make a Cortex-A53 load from the wrong address."""
+    return ["--fix-cortex-a53-843419"] * triple.startswith("aarch64")
+
+
 def stub_library(folder: Path, architecture: str, soname: str, functions: Sequence[str]) -> str:
     """Stands for a system library at link time, and returns its file's name.
 
