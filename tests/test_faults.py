@@ -1,5 +1,6 @@
 """Awkward paths, full disks and rival compiles lose nothing."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import tropc
 from tests import model_set
 from tests.test_publishing import snapshot
 from tropc import compiler
+from tropc.files import replacing
 from tropc.inspection import audit_bundle
 from tropc.runtime import load
 
@@ -73,6 +75,21 @@ def test_two_compiles_into_one_folder_leave_one_whole_bundle(tmp_path):
     with ThreadPoolExecutor() as pool:
         list(pool.map(publish_often, cases))
     assert snapshot(tmp_path / "net") in map(snapshot, built.values())
+
+
+def test_a_replaced_file_keeps_its_links_and_its_privacy(tmp_path):
+    file, link, pipe = (tmp_path / name for name in ("file", "link", "pipe"))
+    file.touch(0o600)
+    link.symlink_to(file.name)
+    with replacing(link) as staged:
+        staged.write_text("new")
+    assert link.is_symlink() and file.read_text() == "new" and file.stat().st_mode & 0o777 == 0o600
+    with replacing(link, inherit=False) as staged:
+        staged.write_text("newer")
+    assert not link.is_symlink() and file.read_text() == "new"
+    os.mkfifo(pipe)
+    with pytest.raises(OSError, match="a device"), replacing(pipe):
+        pass
 
 
 def test_a_bad_destination_is_refused_before_the_model_is_read(tmp_path):

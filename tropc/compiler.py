@@ -28,6 +28,7 @@ from tropc.publishing import check_destination, publish
 from tropc.runtime.manifest import FILE_NAME, Manifest, digest, write_manifest
 from tropc.samples import Samples
 from tropc.tuning.device import Build
+from tropc.tuning.file import read_if_there, read_tuning
 from tropc.tuning.options import checked_measuring, tuning_file
 from tropc.tuning.session import Progress, tune_into, with_tuning
 from tropc.version import __version__
@@ -41,11 +42,16 @@ def _layers(graph: Graph, built: Built) -> list[dict[str, Any]]:
     ]
 
 
-def _require_clean(built: Built, layers: list[dict[str, Any]]) -> None:
+def _require_clean(built: Built, layers: list[dict[str, Any]], tuning: dict[str, Any] | None) -> None:
     if failed := built.audit.failures(built.multiplying, layers):
         raise CheckFailedError(
             "the audit found code that may multiply, so no bundle was written. This is a fault in tropc:\n"
             + "\n".join(f"  {built.audit.explain(name)}" for name in failed)
+            + (
+                "\nThe tuning file chose some kernels: try --no-tuning."
+                if tuning and tuning["layers"]
+                else ""
+            )
         )
 
 
@@ -71,7 +77,7 @@ def _build(
     else:
         built = build_for_cpu(graph, name, target, inputs, outputs, folder)
     layers = _layers(graph, built)
-    _require_clean(built, layers)
+    _require_clean(built, layers, tuning)
     write_accessories(target, folder)
     cpu_side = target.host if isinstance(target, GpuTarget) else target
     manifest = Manifest(
@@ -177,15 +183,16 @@ def compile(
         check_destination(folder, [*_bundle_files(name, chosen), FILE_NAME])
     choices = tuning_file(model, tuning, tune=tune, no_tuning=no_tuning)
     measuring = checked_measuring(choices, chosen, tune, device, tune_seconds)
+    stored = (read_if_there if tune else read_tuning)(choices) if choices else {}
     try:
         graph, accuracy = load_approximated(model, shape, numerics)
-        if choices and measuring:
-            ranges = accuracy["input_ranges"] if accuracy else None
+        if measuring:
+            ranges, build = accuracy["input_ranges"] if accuracy else None, trial_builder(name, precision)
             with _writing(folder):
-                tune_into(
-                    choices, graph, measuring, precision, ranges, trial_builder(name, precision), progress
-                )
-        graph, tuned = with_tuning(choices, graph, chosen, precision) if choices else (graph, None)
+                stored = tune_into(graph, measuring, precision, ranges, build, progress)
+        tuned = None
+        if choices:
+            graph, tuned = with_tuning(choices.name, stored, graph, chosen, precision)
         return write_bundle(graph, name, chosen, folder, precision, accuracy, tuned)
     except MemoryError as error:
         raise TropcError(f"{model}: {OUT_OF_MEMORY}") from error

@@ -1,7 +1,9 @@
 """Write a file whole or not at all, and one writer at a time."""
 
+import errno
 import fcntl
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,10 +21,23 @@ def exclusive(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def real_place(path: Path) -> Path:
+    """Where its links lead. Unlike `Path.resolve`, it leaves a loop for the next system call to name."""
+    return Path(os.path.realpath(path))
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a place to write, which becomes `path` only if the block ends without an exception."""
-    with tempfile.TemporaryDirectory(prefix=".tropc-", dir=path.parent) as folder:
+def replacing(path: Path, *, inherit: bool = True) -> Iterator[Path]:
+    """Gives a place to write, which becomes `path` only if the block ends without an exception.
+
+    With `inherit`, it acts like writing in place: a link is followed, and permissions stay.
+    """
+    place = real_place(path) if inherit else path
+    if place.exists() and not place.is_file():
+        raise OSError(errno.EINVAL, "it is a folder or a device", str(path))
+    with tempfile.TemporaryDirectory(prefix=".tropc-", dir=place.parent) as folder:
         staged = Path(folder, "staged")
         yield staged
-        staged.replace(path)
+        if inherit and place.exists():
+            shutil.copymode(place, staged)
+        staged.replace(place)

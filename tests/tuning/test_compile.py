@@ -13,9 +13,13 @@ from tests.runtime.devices.conftest import board, keys, sshd  # noqa: F401
 from tropc.backends.selection import native_target, select_target
 from tropc.backends.targets import HOSTS
 from tropc.cli.main import app
+from tropc.ir.choice import Plan
+from tropc.pipeline import load_graph
 from tropc.runtime.devices.machine import Machine
 from tropc.tuning import candidates, session
 from tropc.tuning.device import OnDevice, measured_part, require_real
+from tropc.tuning.file import Setting, plans_of, read_tuning, update_tuning
+from tropc.tuning.keys import keys_of
 
 HERE, ELSEWHERE = sorted(HOSTS, key=lambda name: HOSTS[name].architecture != native_target().architecture)
 
@@ -50,7 +54,7 @@ def compile_(*arguments):
 def test_later_compiles_reuse_what_was_tuned(model, tmp_path):
     tuned = compile_("--tune", "--tune-seconds", "3600", "--json")
     report, file = json.loads(tuned.stdout), tmp_path / "net.tropc-tuning.json"
-    assert "of 3600 s] Done: 1 candidates timed; the model takes 500 ms, against 1 s" in tuned.stderr
+    assert "of 3600 s] Done: 1 candidate timed; the model takes 500 ms, against 1 s" in tuned.stderr
     assert report["tuning_file"] == file.name and report["tuning"]["layers"] == ["dense"]
     stored, manifest = file.read_bytes(), (tmp_path / "net/manifest.json").read_bytes()
 
@@ -75,6 +79,34 @@ def test_ctrl_c_keeps_what_a_remote_device_confirmed(model, tmp_path, sshd):  # 
         )
     assert not (tmp_path / "net").exists() and not list(tmp_path.glob(".tropc-*"))
     assert tropc.compile(model, HERE, **options).tuning["layers"] == ["dense"]
+
+
+def test_a_search_without_a_verdict_changes_no_choice(model, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    file, (key,) = tmp_path / "net.tropc-tuning.json", keys_of(load_graph(model)).values()
+    update_tuning(file, Setting("native", None, "fp32", "neon", "a board"), "", {key: Plan("streamed")})
+    before = file.read_bytes()
+    tropc.compile(model, tune=True, tune_seconds=1e-9)
+    monkeypatch.setattr(session.Search, "explore", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tropc.compile(model, tune=True, tune_seconds=3600)
+    assert file.read_bytes() == before
+
+
+def test_a_gain_that_another_compile_stores_meanwhile_stays(model, tmp_path, monkeypatch):
+    file, (key,) = tmp_path / "net.tropc-tuning.json", keys_of(load_graph(model)).values()
+
+    def find_nothing(search, *_):
+        bench = search.default.bench
+        setting = Setting("native", None, "fp32", bench.instruction_set, bench.machine.cpu)
+        update_tuning(file, setting, "other", {key: Plan("theirs")})
+
+    monkeypatch.setattr(session.Search, "fill_queues", find_nothing)
+    tropc.compile(model, tune=True, tune_seconds=3600)
+    (section,) = (content := read_tuning(file))["tunings"]
+    assert len(section["models"]) == 2 and plans_of(content, Setting.of(section)) == {key: Plan("theirs")}
 
 
 @pytest.mark.parametrize(

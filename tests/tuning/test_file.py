@@ -12,6 +12,7 @@ from tests import models
 from tropc.backends.selection import select_target
 from tropc.ir.choice import Plan, TileShape
 from tropc.tuning.file import Setting, plans_of, read_tuning, update_tuning
+from tropc.tuning.keys import model_mark
 from tropc.tuning.session import with_tuning
 
 STORED = Path(__file__).parent / "stored" / "format-1.tropc-tuning.json"  # never regenerate it
@@ -32,7 +33,7 @@ def edit(file, change):
 
 
 def account(file, subject, target="arm", cpu=None, precision="fp32"):
-    return with_tuning(file, subject.graph, select_target(target, cpu), precision)[1]
+    return with_tuning(file.name, read_tuning(file), subject.graph, select_target(target, cpu), precision)[1]
 
 
 def test_a_file_of_format_1_still_applies(tropical_file, tmp_path):
@@ -87,15 +88,30 @@ def test_entries_serve_only_their_own_setting(file, subject):
     for other in ({"target": "armv7"}, {"cpu": "cortex-a53"}, {"precision": "int8"}):
         assert account(file, subject, **other)["processor"] is None
     native = Setting("native", None, "fp32", select_target("native").instruction_sets[0].name, "another CPU")
-    update_tuning(file, native, (), dict.fromkeys(subject.operations, PLAN))
+    update_tuning(file, native, "", dict.fromkeys(subject.operations, PLAN))
     assert account(file, subject, "native")["processor"] is None
 
 
-def test_the_processor_that_was_tuned_last_serves(file, subject):
-    update_tuning(file, replace(SETTING, processor="Cortex-A76"), (), {})
-    assert account(file, subject)["processor"] == "Cortex-A76"
-    update_tuning(file, SETTING, (), {})
+def test_the_processor_that_the_model_was_tuned_on_last_serves(file, subject):
+    newer, model = replace(SETTING, processor="Cortex-A76"), model_mark(subject.operations)
+    steps = [(newer, "other"), (SETTING, model), (newer, "other"), (newer, model), (SETTING, "other")]
+    served = []
+    for setting, tuned in steps:
+        update_tuning(file, setting, tuned, {})
+        found = account(file, subject)
+        served.append((found["processor"][-3:], len(found["layers"])))
+    assert served == [("A76", 0), ("A72", 3), ("A72", 3), ("A76", 0), ("A76", 0)]
+
+
+def test_sections_that_a_merge_doubled_all_count(file, subject):
+    def split(content):
+        (section,) = content["tunings"]
+        content["tunings"].append(section | {"layers": [section["layers"].pop(), section["layers"][0]]})
+
+    edit(file, split)
     assert len(account(file, subject)["layers"]) == 3
+    update_tuning(file, SETTING, "", {})
+    assert [len(section["layers"]) for section in read_tuning(file)["tunings"]] == [3]
 
 
 def test_writing_keeps_all_else(file, subject):
@@ -106,12 +122,12 @@ def test_writing_keeps_all_else(file, subject):
     edit(file, annotate)
     file.chmod(0o640)
     (link := file.with_name("link.json")).symlink_to(file.name)
-    before, (first, second, _) = plans_of(read_tuning(file)["tunings"][0]), subject.operations
-    update_tuning(link, SETTING, {first, second}, {first: PLAN})
-    update_tuning(link, replace(SETTING, precision="int8"), {first}, {})
+    before, (first, second, _) = plans_of(read_tuning(file), SETTING), subject.operations
+    update_tuning(link, SETTING, "", {first: PLAN, second: None})
+    update_tuning(link, replace(SETTING, precision="int8"), "", {first: None})
     content = read_tuning(file)
     del before[second]
-    assert plans_of(content["tunings"][0]) == before | {first: PLAN}
+    assert plans_of(content, SETTING) == before | {first: PLAN}
     assert content["note"] == content["tunings"][0]["note"] == "größer [\n1]"
     assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o640
 
@@ -124,8 +140,8 @@ def test_writing_keeps_all_else(file, subject):
         (lambda text: "<<<<<<< HEAD\n" + text, "not JSON"),
         (lambda text: '{"name": "mine"}', "not a tuning file"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2.*Upgrade"),
-        (lambda text: text.replace('"processor"', '"other"'), "damaged"),
-        (lambda text: text.replace('"layer"', '"other"'), "damaged"),
+        (lambda text: text.replace('"processor"', '"other"'), r"tunings\[0\].processor is missing"),
+        (lambda text: text.replace('"layer"', '"other"'), r"layers\[0\].layer is missing"),
     ],
 )
 def test_a_bad_file_is_refused_and_left_alone(file, tropical_file, tmp_path, spoil, message):
@@ -134,7 +150,7 @@ def test_a_bad_file_is_refused_and_left_alone(file, tropical_file, tmp_path, spo
         with pytest.raises(tropc.TropcError, match=f"tuning.json .*{message}"):
             tropc.compile(tropical_file, output=tmp_path / "net", tuning=file, tune=tune)
     with pytest.raises(tropc.TropcError, match=message):
-        update_tuning(file, SETTING, (), {})
+        update_tuning(file, SETTING, "", {})
     assert file.read_text() == text and list(tmp_path.iterdir()) == [file]
 
 

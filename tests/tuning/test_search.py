@@ -63,7 +63,7 @@ def taking(seconds, rival):
 def test_a_quicker_plan_is_adopted_and_kept(subject, key, rival):
     device = Device(subject, taking(0.5, rival))
     assert device.tune(40) == {"wide": rival}
-    assert device.kept == [{}, {key: rival}]
+    assert device.kept == [{key: rival}]
     assert "takes 3.5 s, against 4 s by default" in device.lines[-1]
 
 
@@ -124,7 +124,7 @@ def test_the_time_is_kept(subject, rival, seconds):
 def test_the_search_ends_when_nothing_is_left(subject):
     device = Device(subject, lambda plans: dict.fromkeys(plans, 3))
     assert device.tune(10_000) == {}
-    assert device.is_complete and device.now < 200
+    assert device.is_complete and device.now < 200 and device.kept == [{}]
 
 
 @pytest.mark.parametrize(("seconds", "stays"), [(0.5, True), (1.01, True), (2, False)])
@@ -132,6 +132,7 @@ def test_stored_plans_go_only_if_the_default_beats_them(subject, key, rival, sec
     device = Device(subject, taking(seconds, rival))
     device.tune(6, {key: rival})
     assert device.kept == [{key: rival} if stays else {}]
+    assert ("still hold" if stays else "lose to the default") in device.lines[0]
 
 
 def test_stored_plans_stay_if_there_is_no_time_to_judge_them(subject, key, rival):

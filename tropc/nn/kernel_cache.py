@@ -81,7 +81,7 @@ def _write(path: Path, library: bytes) -> None:
     """A read-only home folder must not stop training."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as staged:
+        with replacing(path, inherit=False) as staged:  # what is there may be another user's
             staged.write_bytes(_checksum(path, library) + library)
             staged.chmod(staged.stat().st_mode & 0o644)
     except OSError as error:

@@ -3,7 +3,9 @@
 Files are matched by these very fields. A release that changes them must translate the old ones.
 """
 
+import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,11 @@ Key = str  # canonical JSON
 
 def as_key(fields: dict[str, Any]) -> Key:
     return json.dumps(fields, sort_keys=True)
+
+
+def model_mark(keys: Iterable[Key]) -> str:
+    """Names a model by its layers, so that neither renaming nor retraining changes it."""
+    return hashlib.sha256("\n".join(sorted(keys)).encode()).hexdigest()[:12]
 
 
 def _geometry(op: Convolution) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tropc.backends.targets import GpuTarget, Target
 from tropc.errors import TropcError
 from tropc.tuning.device import require_timeable
-from tropc.tuning.file import SUFFIX, read_tuning
+from tropc.tuning.file import SUFFIX, check_writable
 
 DEFAULT_SECONDS, _MOST_SECONDS = 60, 86_400
 
@@ -31,6 +31,7 @@ def tuning_file(
 
 @dataclass(frozen=True)
 class Measuring:
+    path: Path
     target: Target
     device: str
     seconds: float
@@ -43,11 +44,11 @@ def checked_measuring(
     if not tune and (device is not None or seconds is not None):
         option = "--tune-seconds" if device is None else "--device"
         raise TropcError(f"{option} applies only with --tune. Add that, or leave {option} out.")
-    if path and (not tune or os.path.lexists(path)):
-        read_tuning(path)
-    if not tune:
+    if not (tune and path):
         return None
     seconds, device = DEFAULT_SECONDS if seconds is None else seconds, "local" if device is None else device
     if not isinstance(seconds, int | float) or not 0 < seconds <= _MOST_SECONDS:
         raise TropcError(f"--tune-seconds must be above 0 and at most {_MOST_SECONDS:,}, not {seconds!r}")
-    return Measuring(require_timeable(target, device), device, seconds)
+    target = require_timeable(target, device)
+    check_writable(path)
+    return Measuring(path, target, device, seconds)

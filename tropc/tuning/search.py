@@ -80,7 +80,7 @@ def _apart(found: Iterable[_Win]) -> list[_Win]:
 
 
 class Search:
-    """`load` builds a graph and puts it on the device. `keep` gets the plans whenever they have changed."""
+    """`load` builds a graph and puts it on the device. `keep` gets the plans after each verdict."""
 
     def __init__(
         self,
@@ -137,10 +137,9 @@ class Search:
             with self._step():
                 loaded = self._loaded(plans)
                 holds = loaded and self._adopt_if_no_slower(plans, loaded, are_stored=True)
-            self._say(
-                f"The stored choices {'still hold' if holds else 'lose to the default, and are dropped'}"
-            )
-        self._keep(self.plans)
+            verdict = "lose to the default, and are dropped" if loaded else "are dropped with it"
+            self._say(f"The stored choices {'still hold' if holds else verdict}")
+            self._keep(self.plans)
         return True
 
     def fill_queues(self, deadline: float, least_share: float = LEAST_SHARE) -> None:
@@ -197,8 +196,14 @@ class Search:
             found = fewer if self._has_time(1, deadline) else []
 
     @property
+    def _timed(self) -> int:
+        return sum(len(queue.measured) for queue in self.queues.values())
+
+    @property
     def outcome(self) -> str:
-        tried = f"{sum(len(queue.measured) for queue in self.queues.values())} candidates timed"
+        if not self._subject.operations:
+            return "the model has no convolution or product to tune"
+        tried = f"{self._timed} candidate{'s' * (self._timed != 1)} timed"
         if not self.plans:
             return f"{tried}; no gain confirmed"
         return (
@@ -224,4 +229,7 @@ class Search:
         self.fill_queues(deadline)
         while (found := self.explore(deadline, _TRIALS_PER_ROUND)) is not None:
             self._confirm(_apart(found), deadline)
-        return self._clock() < deadline and not self._next_trial()
+        is_complete = self._clock() < deadline and not self._next_trial()
+        if not self.plans and (self._timed or is_complete):  # that the default is best is a verdict too
+            self._keep({})
+        return is_complete

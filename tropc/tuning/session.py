@@ -12,7 +12,8 @@ from tropc.backends.targets import GpuTarget, Target
 from tropc.ir.graph import Graph
 from tropc.runtime.devices.machine import cpu_names
 from tropc.tuning.device import Build, OnDevice, measured_part, require_real
-from tropc.tuning.file import Json, Setting, plans_of, read_tuning, update_tuning
+from tropc.tuning.file import Json, Setting, editing, plans_of, read_if_there, settings_for, update_tuning
+from tropc.tuning.keys import keys_of, model_mark
 from tropc.tuning.options import Measuring
 from tropc.tuning.search import Search
 from tropc.tuning.subject import Plans, Subject
@@ -21,16 +22,10 @@ Progress = Callable[[str], None]
 
 
 def tune_into(
-    path: Path,
-    graph: Graph,
-    measuring: Measuring,
-    precision: str,
-    ranges: list | None,
-    build: Build,
-    progress: Progress,
-) -> None:
-    """`ranges` are those of the graph's inputs. The file is rewritten after each confirmed gain."""
-    start, target, device = time.monotonic(), measuring.target, measuring.device
+    graph: Graph, measuring: Measuring, precision: str, ranges: list | None, build: Build, progress: Progress
+) -> Json:
+    """`ranges` are those of the graph's inputs. Returns the file, which each confirmed gain rewrites."""
+    start, path, target, device = time.monotonic(), measuring.path, measuring.target, measuring.device
 
     def say(text: str) -> None:
         progress(f"[{time.monotonic() - start:.0f} of {measuring.seconds:g} s] {text}")
@@ -42,12 +37,17 @@ def tune_into(
     part = measured_part(target, default.bench.instruction_set, device)
     setting = Setting(target.name, target.cpu, precision, default.bench.instruction_set, machine.cpu)
     subject = Subject(graph, part.unit)
-    # Written at once, so that a place that cannot take it is refused before the time is spent.
-    update_tuning(path, setting, (), {})
-    stored = plans_of([each for each in read_tuning(path)["tunings"] if Setting.of(each) == setting][-1])
+    stored = plans_of(read_if_there(path), setting)
+    readable = {key: plan for key, plan in stored.items() if plan}
+    written = {key: plan for key, plan in stored.items() if key in subject.operations}
 
     def keep(plans: Plans) -> None:
-        update_tuning(path, setting, subject.operations, plans)
+        """Only the changes, since another compile may have stored gains for the other layers meanwhile."""
+        nonlocal written
+        gone = dict.fromkeys(written.keys() - plans.keys())
+        new = {key: plan for key, plan in plans.items() if written.get(key) != plan}
+        update_tuning(path, setting, model_mark(subject.operations), gone | new)
+        written = dict(plans)
 
     # A trial needs only the build that the device runs.
     trial_target = (
@@ -55,35 +55,35 @@ def tune_into(
     )
     load = partial(OnDevice, target=trial_target, build=build, device=device, ranges=ranges)
     search = Search(subject, load, default, keep, say)
-    readable = {key: plan for key, plan in stored.items() if plan}
     is_complete = search.run(readable, start + measuring.seconds, build_seconds)
     say(f"Done: {search.outcome}" + ("" if is_complete else ". A larger --tune-seconds would try more"))
+    with editing(path) as content:  # so that it exists, even if nothing was measured
+        return content
 
 
-def _section(path: Path, target: Target, precision: str) -> tuple[Json, Target] | None:
-    """The one that was tuned last, and the architecture that it is for. `native` takes only this CPU's."""
+def _serving(content: Json, graph: Graph, target: Target, precision: str) -> tuple[Setting, Target] | None:
+    """With the architecture that it is for. `native` takes only this CPU's."""
     parts = {each.instruction_sets[0].name: each for each in target.slices}
     here = cpu_names(Path("/proc/cpuinfo").read_text()) if target.name == NATIVE else None
-    for section in reversed(read_tuning(path)["tunings"]):
-        setting = Setting.of(section)
+    for setting in settings_for(content, model_mark(set(keys_of(graph).values()))):
         if (
-            (setting.target, setting.cpu, setting.precision) == (target.name, target.cpu, precision)
+            setting.options == (target.name, target.cpu, precision)
             and setting.instruction_set in parts
             and (here is None or setting.processor in here)
         ):
-            return section, parts[setting.instruction_set]
+            return setting, parts[setting.instruction_set]
     return None
 
 
 def with_tuning(
-    path: Path, graph: Graph, target: Target | GpuTarget, precision: str
+    file_name: str, content: Json, graph: Graph, target: Target | GpuTarget, precision: str
 ) -> tuple[Graph, dict[str, Any]]:
     """Also returns the manifest's account of it."""
-    found = _section(path, target, precision) if isinstance(target, Target) else None
+    found = _serving(content, graph, target, precision) if isinstance(target, Target) else None
     if found is None:
-        return graph, {"file": path.name, "processor": None, "layers": [], "skipped": [], "unmatched": 0}
-    section, part = found
-    subject, stored = Subject(graph, part.unit), plans_of(section)
+        return graph, {"file": file_name, "processor": None, "layers": [], "skipped": [], "unmatched": 0}
+    setting, part = found
+    subject, stored = Subject(graph, part.unit), plans_of(content, setting)
     plans = subject.applicable({key: plan for key, plan in stored.items() if plan})
 
     def names(*, used: bool) -> list[str]:
@@ -92,4 +92,4 @@ def with_tuning(
 
     unmatched = len(stored.keys() - subject.operations.keys())
     account = {"layers": names(used=True), "skipped": names(used=False), "unmatched": unmatched}
-    return subject.with_plans(plans), {"file": path.name, "processor": section["processor"], **account}
+    return subject.with_plans(plans), {"file": file_name, "processor": setting.processor, **account}
