@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tropc.backends.vectors import Vector
+from tropc.ir.floats import EXPONENT_BIAS, MANTISSA_BITS
 
-_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
-_ALL_INTEGERS = 2.0**_MANTISSA_BITS  # from here up, a float has no fraction
+_ALL_INTEGERS = 2.0**MANTISSA_BITS  # from here up, a float has no fraction
 # The high part has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -37,7 +37,7 @@ def ceil(x: Vector) -> Vector:
 
 
 def _power_of_two(exponent: Vector) -> Vector:
-    return ((exponent + _EXPONENT_BIAS) << _MANTISSA_BITS).reinterpret("float32")
+    return ((exponent + EXPONENT_BIAS) << MANTISSA_BITS).reinterpret("float32")
 
 
 def exp(x: Vector) -> Vector:
@@ -54,11 +54,11 @@ def exp(x: Vector) -> Vector:
 
 def log(x: Vector) -> Vector:
     """n ln(2) + 2 atanh((m - 1) / (m + 1)), where x = m * 2^n and m is within a factor sqrt(2) of 1."""
-    denormal = x < 2.0 ** (1 - _EXPONENT_BIAS)
+    denormal = x < 2.0 ** (1 - EXPONENT_BIAS)
     bits = abs(denormal.select(x * _ALL_INTEGERS, x)).reinterpret("int32")
-    whole = (bits - x.like(math.sqrt(0.5)).reinterpret("int32")) >> _MANTISSA_BITS
-    m = (bits - (whole << _MANTISSA_BITS)).reinterpret("float32")
-    n = whole.cast("float32") - denormal.select(x.like(_MANTISSA_BITS), 0)
+    whole = (bits - x.like(math.sqrt(0.5)).reinterpret("int32")) >> MANTISSA_BITS
+    m = (bits - (whole << MANTISSA_BITS)).reinterpret("float32")
+    n = whole.cast("float32") - denormal.select(x.like(MANTISSA_BITS), 0)
     s = (m - 1) / (m + 1)
     result = n * _LN2_HIGH + (n * _LN2_LOW + s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)]))
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))

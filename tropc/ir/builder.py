@@ -98,6 +98,19 @@ class Builder:
         self.emitted.append(replace(op, name=self.name, kind=self.kind, output=output, **fields))
         return output
 
+    def select_from(self, op: Operation, values: Sequence[Value]) -> Value:
+        """`op` again, which only moves or picks elements, on `values` of another type.
+
+        They take the places of `selected_by(op)`.
+        """
+        fields: dict[str, object] = {"x": values[0]}
+        if isinstance(op, Concat | Reduce):
+            fields = {"parts" if isinstance(op, Concat) else "operands": tuple(values)}
+        elif isinstance(op, Pad) and op.mode == "constant":
+            assert values[1].data is not None
+            fields["value"] = values[1].data.item()
+        return self.like(op, values[0].dtype, **fields)
+
     def reduce(self, x: Value, reducer: Reducer, axes: Sequence[int], *, keep_axes: bool = False) -> Value:
         """`x` is not empty, and `axes` are not negative."""
         shape = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keep_axes or axis not in axes]

@@ -1,7 +1,7 @@
 """A model as operations in execution order."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tropc.ir.operations import Operation, Value
@@ -73,6 +73,21 @@ class Graph:
         for port in self.outputs:
             users[port.value].append(port)
         return users
+
+    def producers(self) -> dict[Value, Operation]:
+        """The operation that computes each value, in execution order."""
+        return {operation.output: operation for operation in self.operations}
+
+    def spliced(self, replacements: Mapping[Value, Sequence[Operation]]) -> "Graph":
+        """With these operations where each value was computed, and pruned.
+
+        The one that computed it follows them, unless they compute it themselves.
+        """
+        operations: list[Operation] = []
+        for old in self.operations:
+            new = replacements.get(old.output, ())
+            operations += new if any(each.output is old.output for each in new) else (*new, old)
+        return replace(self, operations=tuple(operations)).pruned()
 
     def pruned(self) -> "Graph":
         """Without the operations that no output needs."""

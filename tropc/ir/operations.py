@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from tropc.ir.choice import Choice
-from tropc.ir.expression import IDENTITY, Expression, Operand, call, has_multiply
+from tropc.ir.expression import IDENTITY, Call, Expression, Operand, call, has_multiply, substitute
 from tropc.ir.powers import Powers
 
 Shape = tuple[int, ...]
@@ -152,6 +152,10 @@ class Contraction(Operation):
         """An array shaped like `w` but for reduced axes of length one, made to broadcast to the output."""
         return array
 
+    def epilogue_after(self, total: Expression) -> Expression:
+        """The epilogue, with `total` in place of the reduced value."""
+        return substitute(self.epilogue, [total, *map(Operand, range(1, len(self.extras) + 1))])
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Convolution(Contraction):
@@ -238,6 +242,26 @@ class Elementwise(Operation):
     def expands(self) -> bool:
         """Whether broadcasting makes the result larger than every operand."""
         return all(operand.size < self.output.size for operand in self.operands)
+
+
+def single_call(op: Operation | None) -> tuple[str, list[Value]] | None:
+    """The function and arguments of an elementwise operation that is one call. Literals become constants."""
+    if not isinstance(op, Elementwise) or not isinstance(op.expression, Call):
+        return None
+    leaves = [
+        op.operands[each.index] if isinstance(each, Operand) else each
+        for each in op.expression.arguments
+        if not isinstance(each, Call)
+    ]
+    if len(leaves) < len(op.expression.arguments):
+        return None
+    sibling = next(leaf.dtype for leaf in reversed(leaves) if leaf.dtype is not None)
+    return op.expression.function, [
+        leaf
+        if isinstance(leaf, Value)
+        else Value.constant(op.output.name, np.asarray(leaf.value, leaf.dtype or sibling))
+        for leaf in leaves
+    ]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -331,3 +355,10 @@ class Gather(Move):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Lookup(Gather):
     """From a constant vector, with int32 indices that are known to be in range."""
+
+
+def selected_by(op: Operation) -> list[Value]:
+    """What a move, a concatenation, or a plain min or max takes its elements from. Padding is a constant."""
+    if isinstance(op, Pad) and op.mode == "constant":
+        return [op.x, Value.constant(op.output.name, np.array(op.value, op.x.dtype))]
+    return [op.x] if isinstance(op, Move) else list(op.inputs)

@@ -82,7 +82,7 @@ def _nearest_layers(
 
 def _grouped_like(layers: Groups, graph: Graph) -> Groups:
     """Of another form of the model. An operation with no layer of its own joins the one that took it in."""
-    ops, users, producers = graph.operations, graph.users(), {op.output: op for op in graph.operations}
+    ops, users, producers = graph.operations, graph.users(), graph.producers()
     numbers = {(first.name, first.kind): number for number, (first, *_) in enumerate(layers)}
     own = {op: numbers[op.name, op.kind] for op in ops if (op.name, op.kind) in numbers}
     before = _nearest_layers(ops, lambda op: [producers[v] for v in op.inputs if v in producers], own)

@@ -15,25 +15,27 @@ from math import prod
 import numpy as np
 
 from tropc.ir.builder import Builder
-from tropc.ir.expression import Call, Literal, Operand, call
+from tropc.ir.expression import Operand, call
 from tropc.ir.graph import Graph
-from tropc.ir.operations import FLOAT32, REDUCER_FUNCTION, Concat, Elementwise, Move, Operation, Reduce, Value
+from tropc.ir.operations import (
+    FLOAT32,
+    REDUCER_FUNCTION,
+    Concat,
+    Elementwise,
+    Move,
+    Operation,
+    Reduce,
+    Value,
+    single_call,
+)
 
 _X, _Y = Operand(0), Operand(1)
 
 
 def _arguments(op: Operation | None) -> tuple[str, list[Value]]:
     """The function and arguments of a float operation that is one call on two of them."""
-    if not isinstance(op, Elementwise) or not isinstance(op.expression, Call) or op.output.dtype != FLOAT32:
-        return "", []
-    values = [
-        op.operands[each.index]
-        if isinstance(each, Operand)
-        else Value.constant("", np.array(each.value, FLOAT32))
-        for each in op.expression.arguments
-        if isinstance(each, Operand | Literal)
-    ]
-    return (op.expression.function, values) if len(values) == len(op.expression.arguments) == 2 else ("", [])
+    called = single_call(op) if op and op.output.dtype == FLOAT32 else None
+    return called if called and len(called[1]) == 2 else ("", [])
 
 
 class _Distribution:
@@ -97,8 +99,7 @@ class _Distribution:
     def add(self, op: Operation) -> None:
         builder = Builder(op.name, op.kind, op.output.name)
         if isinstance(op, Reduce) and self._distributed(builder, op.operands[0], op):
-            *earlier, last = builder.emitted
-            for each in (*earlier, replace(last, output=op.output)):
+            for each in builder.ending_in(op.output):
                 self._keep(each)
         else:
             self._keep(op)

@@ -79,5 +79,5 @@ def _as_convolution(op: Operation, producers: dict[Value, Operation]) -> Convolu
 
 
 def pooling_as_flat_layers(graph: Graph) -> Graph:
-    producers = {op.output: op for op in graph.operations}
+    producers = graph.producers()
     return replace(graph, operations=tuple(_as_convolution(op, producers) or op for op in graph.operations))

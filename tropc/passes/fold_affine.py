@@ -84,7 +84,7 @@ def _rebuilt(
         layer, x=x, w=builder.array(weights), output=replace(layer.output), fused=(*layer.fused, folded.kind)
     )
     builder.elementwise(call("add", Operand(0), Operand(1)), scaled.output, builder.array(shift))
-    return [scaled, replace(builder.emitted[0], output=output)]
+    return [scaled, *builder.ending_in(output)]
 
 
 class _Folder:

@@ -23,9 +23,9 @@ from tropc.ir.operations import (
     Gather,
     Move,
     Operation,
-    Pad,
     Reduce,
     Value,
+    selected_by,
 )
 
 
@@ -44,7 +44,7 @@ def _commutes_with_rounding(op: Operation) -> bool:
 class _Rounder:
     def __init__(self, graph: Graph) -> None:
         self.operations: list[Operation] = []
-        self._users, self._producers = graph.users(), {op.output: op for op in graph.operations}
+        self._users, self._producers = graph.users(), graph.producers()
         self._halves: dict[Value, Value] = {}
 
     def _sole_producer(self, value: Value) -> Operation | None:
@@ -55,19 +55,11 @@ class _Rounder:
             return value.data is not None
         return all(map(self._rounds_for_free, op.inputs)) if _commutes_with_rounding(op) else True
 
-    def _on_halves(self, op: Operation) -> Value:
-        inputs = tuple(self.half(value, op) for value in op.inputs)
-        fields: dict[str, object] = {"x": inputs[0]}
-        if isinstance(op, Reduce | Concat):
-            fields = {"operands" if isinstance(op, Reduce) else "parts": inputs}
-        elif isinstance(op, Pad):
-            fields["value"] = _rounded(op.value)
-        return Builder.for_layer_of(op, self.operations).like(op, FLOAT16, **fields)
-
     def _converted(self, value: Value, reader: Operation) -> Value:
         op = self._sole_producer(value)
         if op and _commutes_with_rounding(op) and self._rounds_for_free(value):
-            return self._on_halves(op)
+            halves = [self.half(each, op) for each in selected_by(op)]
+            return Builder.for_layer_of(op, self.operations).select_from(op, halves)
         layer = op if op and not _commutes_with_rounding(op) else reader
         if value.data is not None:
             with np.errstate(over="ignore"):

@@ -126,7 +126,7 @@ class _Sinking:
         axes = [i for i, cut in enumerate(cuts) if any(merged[a] <= cut < merged[a + 1] for a in reduce.axes)]
         builder = Builder(reduce.name, reduce.kind, reduce.output.name)
         builder.reshape(builder.reduce(fine, reduce.reducer, axes), reduce.output.shape)
-        self.operations += [builder.emitted[0], replace(builder.emitted[1], output=reduce.output)]
+        self.operations += builder.ending_in(reduce.output)
         return True
 
     def add(self, operation: Operation) -> None:

@@ -32,6 +32,7 @@ from tropc.ir.operations import (
     Operation,
     Reduce,
     Value,
+    single_call,
 )
 
 
@@ -46,21 +47,10 @@ def is_curve(op: Elementwise) -> bool:
 
 
 def arguments_of(op: Elementwise) -> list[Value]:
-    """Those of its one call, with literals as constants."""
-    assert isinstance(op.expression, Call)
-    leaves = [
-        op.operands[each.index] if isinstance(each, Operand) else each for each in op.expression.arguments
-    ]
-    sibling = next(
-        leaf.dtype for leaf in reversed(leaves) if not isinstance(leaf, Call) and leaf.dtype is not None
-    )
-    return [
-        Value.constant(op.output.name, np.asarray(leaf.value, leaf.dtype or sibling))
-        if isinstance(leaf, Literal)
-        else leaf
-        for leaf in leaves
-        if not isinstance(leaf, Call)
-    ]
+    """Of one that is split, and no curve."""
+    called = single_call(op)
+    assert called
+    return called[1]
 
 
 def _without_leaky_choice(node: Expression) -> Expression:

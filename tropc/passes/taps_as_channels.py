@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 
 from tropc.ir.builder import Builder
-from tropc.ir.expression import Operand, call, substitute
+from tropc.ir.expression import Operand, call
 from tropc.ir.operations import Convolution
 
 _MOST_GROWTH = 2
@@ -42,5 +42,5 @@ def taps_as_channels(op: Convolution, builder: Builder) -> Convolution:
         strides=(*op.strides[:-1], 1),
         dilations=(*op.dilations[:-1], 1),
         pads=(*op.pads[:-1], (0, 0)),
-        epilogue=substitute(op.epilogue, [total, *map(Operand, range(1, len(op.extras) + 1))]),
+        epilogue=op.epilogue_after(total),
     )

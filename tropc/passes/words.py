@@ -59,12 +59,8 @@ class _Encoder:
         cast = call(f"to_{dtype}", expression)
         return self.builder.elementwise(call("shift_left", cast, shift) if shift else cast, source)
 
-    def _taking(self, total: Expression) -> Expression:
-        """The epilogue, with `total` as its reduced value."""
-        return substitute(self.op.epilogue, [total, *map(Operand, range(1, len(self.op.extras) + 1))])
-
     def _narrowing(self, total: Expression = _X) -> Expression:
-        return self._taking(call(f"to_{self.op.arithmetic.total_type(self.op.x.dtype)}", total))
+        return self.op.epilogue_after(call(f"to_{self.op.arithmetic.total_type(self.op.x.dtype)}", total))
 
     def widened(self, dtype: np.dtype) -> Contraction:
         op = self.op
@@ -91,7 +87,7 @@ class _Encoder:
             x=x,
             w=w,
             arithmetic=replace(op.arithmetic, product=product),
-            epilogue=self._taking(call("subtract", _X, Operand(len(op.extras) + 1))),
+            epilogue=op.epilogue_after(call("subtract", _X, Operand(len(op.extras) + 1))),
             extras=(*op.extras, self.builder.array(excess, INT32)),
         )
 
@@ -158,7 +154,7 @@ class _Encoder:
         if op.x.dtype in (FLOAT32, INT32):
             return op
         if op.x.dtype == FLOAT16:
-            return replace(op, epilogue=self._taking(call("to_float32", _X)))
+            return replace(op, epilogue=op.epilogue_after(call("to_float32", _X)))
         if isinstance(machine, Gpu):
             return self.widened(INT16 if is_tropical else INT32)
         if machine.core:
@@ -169,7 +165,7 @@ class _Encoder:
 
 
 def in_words(graph: Graph, machine: VectorUnit | Gpu) -> Graph:
-    producers, operations = {op.output: op for op in graph.operations}, list[Operation]()
+    producers, operations = graph.producers(), list[Operation]()
     for op in graph.operations:
         encoded = (
             _Encoder(op, producers, operations).for_machine(machine) if isinstance(op, Contraction) else op

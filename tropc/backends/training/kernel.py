@@ -10,7 +10,6 @@ from tvm.ir import TupleType
 
 from tropc.backends import tir
 from tropc.backends.codegen import write_functions
-from tropc.backends.link import zig
 from tropc.backends.targets import Target
 from tropc.backends.tir import Expr, TirBuffer
 from tropc.backends.training.backward import differentiate
@@ -20,6 +19,7 @@ from tropc.backends.training.packing import Strips
 from tropc.backends.training.tile import Frame
 from tropc.ir.machine import VectorUnit
 from tropc.ir.training import ENTRY_POINT, Operands, Packing, Sizes, Task, Variant
+from tropc.runtime.toolchain import zig
 
 _FLOAT_BYTES = 4
 
@@ -94,17 +94,6 @@ def build(variant: Variant, target: Target) -> bytes:
         folder, (instruction_set,) = Path(name), target.instruction_sets
         functions = {ENTRY_POINT: _function(variant, target.unit)}
         write_functions(functions, target.triple, instruction_set, folder / "kernel.o")
-        zig(
-            *(
-                "ld.lld",
-                "-shared",
-                "--strip-debug",
-                "-z",
-                "noexecstack",
-                "-z",
-                f"max-page-size={target.page_size}",
-            ),
-            *("kernel.o", "-o", "kernel.so"),
-            folder=folder,
-        )
+        options = ["-shared", "--strip-debug", "-znoexecstack", f"-zmax-page-size={target.page_size}"]
+        zig("ld.lld", *options, "kernel.o", "-o", "kernel.so", folder=folder)
         return (folder / "kernel.so").read_bytes()

@@ -62,17 +62,14 @@ def _hoisted(moves: Sequence[Selection], arithmetic: dict[Value, Elementwise]) -
 
 
 def hoist_selections(graph: Graph) -> Graph:
-    users, derived = graph.users(), _from_transforms(graph)
-    producers = {op.output: op for op in graph.operations}
+    users, producers, derived = graph.users(), graph.producers(), _from_transforms(graph)
     arithmetic = {v: op for v, op in producers.items() if isinstance(op, Elementwise) and v in derived}
-    for index, op in enumerate(graph.operations):
+    for op in graph.operations:
         if not isinstance(op, Selection) or op.output.size >= op.x.size:
             continue
         moves = [op]
         while len(users[moves[0].x]) == 1 and isinstance(earlier := producers.get(moves[0].x), Selection):
             moves.insert(0, earlier)
         if moves[0].x in arithmetic and len(users[moves[0].x]) == 1 and op.output.size < moves[0].x.size:
-            before, after = graph.operations[:index], graph.operations[index + 1 :]
-            operations = (*before, *_hoisted(moves, arithmetic), *after)
-            return hoist_selections(replace(graph, operations=operations).pruned())
+            return hoist_selections(graph.spliced({op.output: _hoisted(moves, arithmetic)}))
     return graph

@@ -8,7 +8,7 @@ Where the weights cannot be collapsed, t comes from stages that hold only the pl
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -136,19 +136,11 @@ def _replacements(transform: Transform, users: Users) -> dict[Value, list[Operat
     return replacements
 
 
-def _spliced(graph: Graph, replacements: dict[Value, list[Operation]]) -> Graph:
-    operations = []
-    for op in graph.operations:
-        new = replacements.get(op.output, [])
-        operations += new if any(each.output is op.output for each in new) else [*new, op]
-    return replace(graph, operations=tuple(operations)).pruned()
-
-
 def choose_cspnn_forms(graph: Graph) -> Graph:
     graph = hoist_selections(graph)
     for name in dict.fromkeys(op.name for op in graph.operations if isinstance(op, InnerProduct)):
         stages = [op for op in graph.operations if isinstance(op, InnerProduct) and op.name == name]
         # With a constant input, the first stages may have been folded away.
         if stages[0].x.data is None:
-            graph = _spliced(graph, _replacements(Transform(stages), graph.users()))
+            graph = graph.spliced(_replacements(Transform(stages), graph.users()))
     return graph

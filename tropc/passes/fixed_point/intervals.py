@@ -69,7 +69,7 @@ class _Analysis:
             value: (np.full(value.shape, low), np.full(value.shape, high))
             for value, (low, high) in inputs.items()
         }
-        self._producers = {op.output: op for op in graph.operations}
+        self._producers = graph.producers()
 
     def __getitem__(self, value: Value) -> Interval:
         return self.known[value] if value.data is None else (value.data.astype(float),) * 2

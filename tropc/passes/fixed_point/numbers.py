@@ -13,16 +13,15 @@ from tropc.ir.builder import Builder
 from tropc.ir.expression import IDENTITY, Call
 from tropc.ir.graph import Graph
 from tropc.ir.operations import (
-    FLOAT32,
     INT32,
     Concat,
     Elementwise,
     Gather,
     Move,
     Operation,
-    Pad,
     Reduce,
     Value,
+    selected_by,
 )
 from tropc.passes.fixed_point.formats import (
     FINEST,
@@ -73,11 +72,7 @@ def selects(op: Operation) -> bool:
 
 
 def _selected(op: Operation) -> list[Value]:
-    if isinstance(op, Elementwise):
-        return arguments_of(op)[1:]
-    if isinstance(op, Pad) and op.mode == "constant":
-        return [op.x, Value.constant(op.output.name, np.array(op.value, FLOAT32))]
-    return [op.x] if isinstance(op, Move) else list(op.inputs)
+    return arguments_of(op)[1:] if isinstance(op, Elementwise) else selected_by(op)
 
 
 def constant_format(data: np.ndarray) -> Format:
@@ -99,7 +94,7 @@ def common_format(formats: list[Format], room: int = 1) -> Format:
 class Numbers:
     def __init__(self, graph: Graph, ranges: Ranges) -> None:
         self.emitted: list[Operation] = []
-        self.producers = {op.output: op for op in graph.operations}
+        self.producers = graph.producers()
         self.results: dict[Value, Fixed] = {}
         # Integers and bools that depend on a rounded float, and so may differ from the model's.
         self.uncertain: set[Value] = set()
@@ -170,11 +165,6 @@ class Numbers:
             condition = arguments_of(op)[0]
             error += self.span(op.output) if condition in self.uncertain else 0
             return Fixed(builder.apply("where", condition, *values), target, error)
-        fields: dict[str, object] = {"x": values[0]}
-        if isinstance(op, Concat | Reduce):
-            fields = {"parts" if isinstance(op, Concat) else "operands": values}
-        elif isinstance(op, Pad) and values[-1].data is not None and op.mode == "constant":
-            fields["value"] = values[-1].data.item()
-        elif isinstance(op, Gather) and op.indices in self.uncertain:
+        if isinstance(op, Gather) and op.indices in self.uncertain:
             error += self.span(op.x)
-        return Fixed(builder.like(op, target.dtype, **fields), target, error)
+        return Fixed(builder.select_from(op, values), target, error)

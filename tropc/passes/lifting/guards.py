@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from tropc.ir.expression import FUNCTIONS, IDENTITY, interpret
-from tropc.ir.operations import LINEAR, Convolution, Elementwise, Operation, Reshape, Value
+from tropc.ir.operations import LINEAR, Convolution, Elementwise, Operation, Reshape, Value, single_call
 from tropc.passes.lifting.misses import NotLifted, require
-from tropc.passes.lifting.steps import Action, single_call, step_of
+from tropc.passes.lifting.steps import Action, step_of
 
 Producers = Mapping[Value, Operation]
 _FINITE, _FINITE_MAGNITUDE = object(), object()

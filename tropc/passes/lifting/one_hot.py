@@ -7,8 +7,6 @@ This drops the NaN that 0 * inf makes in the convolution. Where the model guards
 moves replace the guard too.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from tropc.ir.builder import Builder
@@ -40,7 +38,7 @@ def _replayed(last: Operation, x: Value, path: list[Operation]) -> list[Operatio
             case Elementwise():
                 operands = (x if value.data is None else value for value in operation.operands)
                 x = builder.elementwise(operation.expression, *operands)
-    return [*builder.emitted[:-1], replace(builder.emitted[-1], output=last.output)]
+    return builder.ending_in(last.output)
 
 
 def spell_as_moves(graph: Graph) -> dict[Value, list[Operation]]:
@@ -49,7 +47,7 @@ def spell_as_moves(graph: Graph) -> dict[Value, list[Operation]]:
         op.output: _replayed(op, op.inputs[0], [op]) for op in graph.operations if copies_its_input(op)
     }
     if spellings:
-        producers = {op.output: op for op in graph.operations}
+        producers = graph.producers()
         for operation in graph.operations:
             if found := unguarded(operation, producers):
                 spellings[operation.output] = _replayed(operation, *found)

@@ -1,6 +1,6 @@
 """Decide whether a value is a tropical layer, on which input, and of which kind."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 from tropc.ir.builder import Builder
@@ -83,7 +83,7 @@ class _Attempts:
         builder = Builder(region.last_reduction.name, kind, root.output.name)
         results = [emit_convolution(builder, f, w) if w else emit_product(builder, f) for f, w in fits]
         reduce(lambda a, b: builder.elementwise(call("add", Operand(0), Operand(1)), a, b), results)
-        return [*builder.emitted[:-1], replace(builder.emitted[-1], output=root.output)]
+        return builder.ending_in(root.output)
 
     @property
     def miss(self) -> Miss | None:

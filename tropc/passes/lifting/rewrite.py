@@ -18,20 +18,13 @@ from tropc.passes.lifting.regions import Structure
 from tropc.passes.lifting.round_trips import drop_round_trips
 from tropc.passes.lifting.steps import Action, Step
 
-Replacements = dict[Value, list[Operation]]
-
-
-def _spliced(graph: Graph, replacements: Replacements) -> Graph:
-    operations = (new for op in graph.operations for new in replacements.get(op.output, [op]))
-    return replace(graph, operations=tuple(operations)).pruned()
-
 
 class _Search:
     """Works back from the outputs, so that the largest layer is tried first and its parts after it."""
 
     def __init__(self, graph: Graph) -> None:
         self.structure = Structure(graph)
-        self.layers: Replacements = {}
+        self.layers: dict[Value, list[Operation]] = {}
         self.misses: dict[Step, NearMiss] = {}  # by anchor
         self._passed_over: set[Step] = set()
 
@@ -66,9 +59,9 @@ class _Search:
 
 def lift(graph: Graph) -> Graph:
     respelled = spell_as_moves(graph)
-    search = _Search(_spliced(graph, respelled))
+    search = _Search(graph.spliced(respelled))
     # What was respelled for the search keeps its operation. The moves stay only where a layer reads them.
-    kept = {op.output: [*respelled[op.output][:-1], op] for op in graph.operations if op.output in respelled}
+    kept = {value: moves[:-1] for value, moves in respelled.items()}
     results = [op.output for layer in search.layers.values() for op in layer if isinstance(op, Contraction)]
-    lifted = drop_round_trips(_spliced(graph, kept | search.layers), results)
+    lifted = drop_round_trips(graph.spliced(kept | search.layers), results)
     return replace(lifted, near_misses=(*graph.near_misses, *dict.fromkeys(reversed(search.misses.values()))))

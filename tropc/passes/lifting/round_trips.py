@@ -13,13 +13,12 @@ from dataclasses import replace
 import numpy as np
 
 from tropc.ir.graph import Graph
-from tropc.ir.operations import Operation, Reshape, Restride, Transpose, Value
+from tropc.ir.operations import Reshape, Restride, Transpose, Value
 from tropc.ir.reference import run_operation
 
 
 def drop_round_trips(graph: Graph, results: Collection[Value]) -> Graph:
-    users = graph.users()
-    operations: dict[Value, Operation] = {op.output: op for op in graph.operations}
+    users, operations = graph.users(), graph.producers()
     for result in results:
         layer = operations[result]
         in_order = np.arange(result.size, dtype=np.int32)

@@ -5,8 +5,18 @@ from enum import Enum, auto
 
 import numpy as np
 
-from tropc.ir.expression import IDENTITY, Call, Literal, Operand
-from tropc.ir.operations import FLOAT32, Concat, Elementwise, Move, Operation, Reduce, Reducer, Value
+from tropc.ir.expression import IDENTITY
+from tropc.ir.operations import (
+    FLOAT32,
+    Concat,
+    Elementwise,
+    Move,
+    Operation,
+    Reduce,
+    Reducer,
+    Value,
+    single_call,
+)
 
 
 class Action(Enum):
@@ -65,21 +75,6 @@ _BINARY: dict[str, tuple[Action, Reducer]] = {
 }
 
 
-def single_call(operation: Operation | None) -> tuple[str, tuple[Value, ...]] | None:
-    """The function and arguments of an elementwise operation that makes just one call."""
-    if not isinstance(operation, Elementwise) or not isinstance(operation.expression, Call):
-        return None
-    arguments = []
-    for argument in operation.expression.arguments:
-        if isinstance(argument, Operand):
-            arguments.append(operation.operands[argument.index])
-        elif isinstance(argument, Literal):
-            arguments.append(Value.constant("", np.asarray(argument.value, argument.dtype or FLOAT32)))
-        else:
-            return None
-    return operation.expression.function, tuple(arguments)
-
-
 def _elementwise_step(operation: Operation, function: str, arguments: tuple[Value, ...]) -> Step | None:
     constants = [value.data for value in arguments if value.data is not None]
     if function in _BINARY:
@@ -106,5 +101,5 @@ def step_of(operation: Operation) -> Step | None:
         case Reduce(reducer="sum" | "min" | "max") if operation.expression == operation.epilogue == IDENTITY:
             return Step(operation, Action.REDUCE, operation.operands, operation.reducer)
         case Elementwise() if called := single_call(operation):
-            return _elementwise_step(operation, *called)
+            return _elementwise_step(operation, called[0], tuple(called[1]))
     return None

@@ -12,18 +12,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tropc.ir.builder import Builder
-from tropc.ir.expression import Call, Operand, call
+from tropc.ir.expression import Operand, call
 from tropc.ir.graph import Graph
-from tropc.ir.operations import FLOAT32, Elementwise, Operation, Reduce, Value
-from tropc.passes.split import arguments_of, is_curve
+from tropc.ir.operations import FLOAT32, Operation, Reduce, Value, single_call
 
 _A, _B = Operand(0), Operand(1)
 
 
 def _arguments(op: Operation | None, function: str) -> list[Value]:
-    if not isinstance(op, Elementwise) or not isinstance(op.expression, Call) or is_curve(op):
-        return []
-    return arguments_of(op) if op.expression.function == function and op.output.dtype == FLOAT32 else []
+    called = single_call(op) if op and op.output.dtype == FLOAT32 else None
+    return called[1] if called and called[0] == function else []
 
 
 def _sum_behind(op: Operation, producers: Mapping[Value, Operation]) -> Reduce | None:
@@ -42,7 +40,7 @@ def _sum_behind(op: Operation, producers: Mapping[Value, Operation]) -> Reduce |
 
 def recentred(graph: Graph) -> Graph:
     """`graph` is split."""
-    producers, operations = {op.output: op for op in graph.operations}, list[Operation]()
+    producers, operations = graph.producers(), list[Operation]()
     for op in graph.operations:
         if (summing := _sum_behind(op, producers)) is None:
             operations.append(op)
