@@ -44,28 +44,24 @@ class Run:
     instructions: int
 
 
-def link(
-    bundle: Path, core: str, image: Path, options: Sequence[str] = (), source: Path | None = None
-) -> None:
+def _link(bundle: Path, core: str, image: Path, options: Sequence[str]) -> None:
     """Any warning of the compiler or the linker is an error."""
     board = BOARDS[core]
     command = [
-        *(
-            COMPILER,
-            f"-mcpu={core}",
-            "-mthumb",
-            "-O1",
-            "-Wall",
-            "-Werror",
-            "-ffreestanding",
-            "-nostdlib",
-            *options,
-        ),
+        *(COMPILER, f"-mcpu={core}", "-mthumb", "-O1", "-Wall", "-Werror", "-ffreestanding", "-nostdlib"),
+        *options,
         f"-Wl,--gc-sections,--fatal-warnings,--defsym=flash={board.flash},--defsym=ram={board.ram}",
-        *("-T", _HERE / "firmware.ld", "-I", bundle, source or _HERE / "firmware.c"),
+        *("-T", _HERE / "firmware.ld", "-I", bundle, _HERE / "firmware.c"),
         *(bundle / "libnet.a", "-lgcc", "-o", image),
     ]
     subprocess.run(list(map(str, command)), check=True)
+
+
+def boot(image: Path, core: str) -> None:
+    """The firmware reaches the files beside it, and ends the run, through semihosting."""
+    command = [EMULATOR, "-M", *BOARDS[core].machine, "-kernel", image.name, "-icount", "0"]
+    quiet = ["-semihosting", "-display", "none", "-serial", "none", "-monitor", "none"]
+    subprocess.run([*command, *quiet], cwd=image.parent, check=True, timeout=300)
 
 
 def run(bundle: Path, core: str, inputs: Sequence[np.ndarray], options: Sequence[str] = ()) -> Run:
@@ -75,11 +71,9 @@ def run(bundle: Path, core: str, inputs: Sequence[np.ndarray], options: Sequence
     batch = next((len(array) // tensor.shape[0] for tensor, array in pairs if tensor.batched), 1)
     with tempfile.TemporaryDirectory(prefix="tropc-") as work:
         folder = Path(work)
-        link(bundle, core, folder / "firmware.elf", options)
+        _link(bundle, core, folder / "firmware.elf", options)
         (folder / "in").write_bytes(struct.pack("<I", batch) + b"".join(array.tobytes() for array in inputs))
-        command = [EMULATOR, "-M", *BOARDS[core].machine, "-kernel", "firmware.elf", "-icount", "0"]
-        quiet = ["-semihosting", "-display", "none", "-serial", "none", "-monitor", "none"]
-        subprocess.run([*command, *quiet], cwd=folder, check=True, timeout=300)
+        boot(folder / "firmware.elf", core)
         written = (folder / "out").read_bytes()
     status, stack_bytes, ticks, yardstick_ticks, yardstick = _REPORT.unpack_from(written)
     outputs, start = [], _REPORT.size
