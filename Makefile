@@ -16,15 +16,21 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs a wheel with no extras, away from the checkout, and compiles with no other program on the PATH.
+# Away from the checkout, installs a wheel of it with no extras, and then its last commit from a git URL.
+# Each must compile with no other program on the PATH.
 check-wheel:
-	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	set -e; checkout=$$PWD; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
 	$(PYTHON) -m venv "$$folder/env"; \
-	"$$folder/env/bin/pip" install --quiet .; \
 	cp examples/digits.onnx "$$folder"; \
 	cd "$$folder"; \
-	env PATH= env/bin/tropc compile digits.onnx --target arm; \
-	env PATH= env/bin/tropc verify digits digits.onnx
+	env/bin/pip wheel --quiet --no-deps "$$checkout"; \
+	for source in tropc-*.whl "git+file://$$checkout"; do \
+		env/bin/pip install --quiet "$$source"; \
+		env PATH= env/bin/tropc compile digits.onnx --target arm; \
+		env PATH= env/bin/tropc verify digits digits.onnx; \
+		env/bin/pip uninstall --quiet --yes tropc; \
+		rm -r digits; \
+	done
 
 benchmark: $(VENV)/installed-peers
 	$(BIN)/python -m tools.benchmark
