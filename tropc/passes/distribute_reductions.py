@@ -9,7 +9,6 @@ exactly with min and max, or adds, under a sum.
 """
 
 from dataclasses import replace
-from functools import reduce as fold
 from math import prod
 
 import numpy as np
@@ -28,6 +27,7 @@ from tropc.ir.operations import (
     Value,
     single_call,
 )
+from tropc.ir.recursion import Deep, in_turn, unwound
 
 _X, _Y = Operand(0), Operand(1)
 
@@ -70,35 +70,38 @@ class _Distribution:
         )
         return data if rises and op.reducer in ("min", "max") else None
 
-    def _distributed(self, builder: Builder, x: Value, op: Reduce) -> Value | None:
+    def _distributed(self, builder: Builder, x: Value, op: Reduce) -> Deep[Value | None]:
         producer = self.producers.get(x) if x in self.wide and len(self.users[x]) <= 1 else None
         combine, keeps_axes = REDUCER_FUNCTION[op.reducer], len(op.output.shape) == len(op.domain)
 
-        def reduced(part: Value) -> Value:
-            return self._distributed(builder, part, op) or builder.reduce(
-                part, op.reducer, op.axes, keep_axes=keeps_axes
-            )
+        def reduced(part: Value) -> Deep[Value]:
+            distributed = yield self._distributed(builder, part, op)
+            return distributed or builder.reduce(part, op.reducer, op.axes, keep_axes=keeps_axes)
 
-        def combined(parts: list[Value]) -> Value:
-            return fold(lambda a, b: builder.elementwise(call(combine, _X, _Y), a, b), map(reduced, parts))
+        def combined(parts: list[Value]) -> Deep[Value]:
+            total = yield reduced(parts[0])
+            for part in parts[1:]:
+                total = builder.elementwise(call(combine, _X, _Y), total, (yield reduced(part)))
+            return total
 
         if isinstance(producer, Concat):
             if producer.axis in op.axes:
-                return combined(list(producer.parts))
+                return (yield combined(list(producer.parts)))
             dropped = 0 if keeps_axes else sum(axis < producer.axis for axis in op.axes)
-            return builder.concat(list(map(reduced, producer.parts)), producer.axis - dropped)
+            return builder.concat((yield in_turn(map(reduced, producer.parts))), producer.axis - dropped)
         function, arguments = _arguments(producer)
         if function == combine and all(each in self.wide and each.shape == x.shape for each in arguments):
-            return combined(arguments)
+            return (yield combined(arguments))
         orders = [arguments] if function in ("subtract", "divide") else [arguments, arguments[::-1]]
         for first, second in filter(None, orders):
             if (constant := self._commuting_constant(function, first, second, op)) is not None:
-                return builder.elementwise(call(function, _X, _Y), reduced(first), builder.array(constant))
+                total = yield reduced(first)
+                return builder.elementwise(call(function, _X, _Y), total, builder.array(constant))
         return None
 
     def add(self, op: Operation) -> None:
         builder = Builder(op.name, op.kind, op.output.name)
-        if isinstance(op, Reduce) and self._distributed(builder, op.operands[0], op):
+        if isinstance(op, Reduce) and unwound(self._distributed(builder, op.operands[0], op)):
             for each in builder.ending_in(op.output):
                 self._keep(each)
         else:

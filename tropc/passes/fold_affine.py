@@ -91,6 +91,7 @@ class _Folder:
     def __init__(self, graph: Graph, keep_powers: bool) -> None:
         self.users, self.keep_powers = graph.users(), keep_powers
         self.producers: dict[Value, Operation] = {}
+        self._unfolded: set[Value] = set()  # a later scale need not walk back through these again
 
     def _sole_producer(self, value: Value) -> Operation | None:
         """The operation that computes `value`, unless something else reads it too."""
@@ -108,7 +109,8 @@ class _Folder:
         ):
             return None
         x, (scale, shift) = found
-        while earlier := _as_affine(self._sole_producer(x)):
+        self._unfolded.add(op.output)
+        while x not in self._unfolded and (earlier := _as_affine(self._sole_producer(x))):
             x, (earlier_scale, earlier_shift) = earlier
             scale, shift = scale * earlier_scale, scale * earlier_shift + shift
         layer = self._sole_producer(x)
@@ -117,6 +119,7 @@ class _Folder:
         factors = _per_channel(scale, x.shape, 1 if isinstance(layer, Convolution) else -1)
         if factors is None:
             return None
+        self._unfolded.remove(op.output)
         weights = (layer.w.data.T * factors).T if isinstance(layer, Convolution) else layer.w.data * factors  # type: ignore[union-attr]
         return _rebuilt(layer, layer.x, weights, shift, op.output, op)
 

@@ -27,6 +27,7 @@ from tropc.ir.operations import (
     Value,
     selected_by,
 )
+from tropc.ir.recursion import Deep, in_turn, unwound
 
 
 @np.errstate(over="ignore")
@@ -46,19 +47,20 @@ class _Rounder:
         self.operations: list[Operation] = []
         self._users, self._producers = graph.users(), graph.producers()
         self._halves: dict[Value, Value] = {}
+        # Values that only one operation reads, and whose rounding would fuse into another, or be folded.
+        self._free = set[Value]()
+        for op in graph.operations:
+            passed = op.inputs if _commutes_with_rounding(op) else ()
+            if self._sole_producer(op.output) and all(v.data is not None or v in self._free for v in passed):
+                self._free.add(op.output)
 
     def _sole_producer(self, value: Value) -> Operation | None:
         return self._producers.get(value) if len(self._users[value]) == 1 else None
 
-    def _rounds_for_free(self, value: Value) -> bool:
-        if (op := self._sole_producer(value)) is None:
-            return value.data is not None
-        return all(map(self._rounds_for_free, op.inputs)) if _commutes_with_rounding(op) else True
-
-    def _converted(self, value: Value, reader: Operation) -> Value:
+    def _converted(self, value: Value, reader: Operation) -> Deep[Value]:
         op = self._sole_producer(value)
-        if op and _commutes_with_rounding(op) and self._rounds_for_free(value):
-            halves = [self.half(each, op) for each in selected_by(op)]
+        if op and _commutes_with_rounding(op) and value in self._free:
+            halves = yield in_turn(self._half(each, op) for each in selected_by(op))
             return Builder.for_layer_of(op, self.operations).select_from(op, halves)
         layer = op if op and not _commutes_with_rounding(op) else reader
         if value.data is not None:
@@ -66,15 +68,15 @@ class _Rounder:
                 return Value.constant(value.name, value.data.astype(FLOAT16))
         return Builder.for_layer_of(layer, self.operations).apply("to_float16", value)
 
-    def half(self, value: Value, reader: Operation) -> Value:
+    def _half(self, value: Value, reader: Operation) -> Deep[Value]:
         if value not in self._halves:
-            self._halves[value] = self._converted(value, reader)
+            self._halves[value] = yield self._converted(value, reader)
         return self._halves[value]
 
     def layer(self, op: Contraction) -> Contraction:
         if isinstance(op, Convolution) and op.pad_value is not None:
             op = replace(op, pad_value=_rounded(op.pad_value))
-        return replace(op, x=self.half(op.x, op), w=self.half(op.w, op))
+        return replace(op, x=unwound(self._half(op.x, op)), w=unwound(self._half(op.w, op)))
 
 
 def in_halves(graph: Graph, layers: Collection[Contraction]) -> Graph:

@@ -8,7 +8,6 @@ After:   y = Elementwise(moves(stages(x)), moves(others)...)
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
 from tropc.ir.builder import Builder
 from tropc.ir.graph import Graph
@@ -22,6 +21,7 @@ from tropc.ir.operations import (
     Transpose,
     Value,
 )
+from tropc.ir.recursion import Deep, in_turn, unwound
 from tropc.ir.reference import run_operation
 
 Selection = Reshape | Transpose | Restride | Gather
@@ -39,11 +39,16 @@ def _from_transforms(graph: Graph) -> set[Value]:
 def _hoisted(moves: Sequence[Selection], arithmetic: dict[Value, Elementwise]) -> list[Operation]:
     shape, last = moves[0].x.shape, moves[-1]
     builder = Builder(last.name, last.kind, last.output.name)
+    done: dict[Value, Value] = {}
 
-    @cache
-    def moved(value: Value) -> Value:
+    def moved_once(value: Value) -> Deep[Value]:
+        if value not in done:
+            done[value] = yield moved(value)
+        return done[value]
+
+    def moved(value: Value) -> Deep[Value]:
         if value in arithmetic and value.shape == shape:
-            operands = tuple(map(moved, arithmetic[value].operands))
+            operands = tuple((yield in_turn(map(moved_once, arithmetic[value].operands))))
             output = replace(value, shape=last.output.shape)
             builder.emitted.append(replace(arithmetic[value], output=output, operands=operands))
             return output
@@ -57,19 +62,25 @@ def _hoisted(moves: Sequence[Selection], arithmetic: dict[Value, Elementwise]) -
                 value = op.output
         return value
 
-    moved(moves[0].x)
+    unwound(moved(moves[0].x))
     return builder.ending_in(last.output)
 
 
-def hoist_selections(graph: Graph) -> Graph:
+def _hoisted_once(graph: Graph) -> Graph | None:
     users, producers, derived = graph.users(), graph.producers(), _from_transforms(graph)
     arithmetic = {v: op for v, op in producers.items() if isinstance(op, Elementwise) and v in derived}
-    for op in graph.operations:
+    for op in graph.operations if arithmetic else ():
         if not isinstance(op, Selection) or op.output.size >= op.x.size:
             continue
         moves = [op]
         while len(users[moves[0].x]) == 1 and isinstance(earlier := producers.get(moves[0].x), Selection):
             moves.insert(0, earlier)
         if moves[0].x in arithmetic and len(users[moves[0].x]) == 1 and op.output.size < moves[0].x.size:
-            return hoist_selections(graph.spliced({op.output: _hoisted(moves, arithmetic)}))
+            return graph.spliced({op.output: _hoisted(moves, arithmetic)})
+    return None
+
+
+def hoist_selections(graph: Graph) -> Graph:
+    while hoisted := _hoisted_once(graph):
+        graph = hoisted
     return graph

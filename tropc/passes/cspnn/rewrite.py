@@ -8,7 +8,7 @@ Where the weights cannot be collapsed, t comes from stages that hold only the pl
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,24 +39,25 @@ class _Reading:
         return isinstance(self.op, Gather) and self.op.indices.data is None
 
 
-def _readings(op: Operation, positions: np.ndarray, points: int, users: Users) -> Iterator[_Reading]:
-    """`positions` is where each element of the operation's result lies in the transform's."""
-    samples, numbers = np.divmod(positions, points)
+def _readings(last: Operation, positions: np.ndarray, points: int, users: Users) -> Iterator[_Reading]:
+    """`positions` is where each element of an operation's result lies in the transform's."""
 
-    def is_followed(user: Operation | Port) -> bool:
+    def is_followed(user: Operation | Port, samples: np.ndarray) -> bool:
         if isinstance(user, Gather) and user.indices.data is None:
             return not np.ptp(samples, user.axis).any()
         return isinstance(user, Selection) and user.output.size <= user.x.size
 
-    followed = [user for user in users[op.output] if isinstance(user, Operation) and is_followed(user)]
-    if len(followed) < len(users[op.output]):
-        yield _Reading(op, samples, numbers)
-        return
-    for user in followed:
-        if (reading := _Reading(user, samples, numbers)).picks:
+    pending = [(last, positions)]
+    while pending:
+        op, positions = pending.pop()
+        reading = _Reading(op, *np.divmod(positions, points))
+        if reading.picks or not all(is_followed(user, reading.samples) for user in users[op.output]):
             yield reading
-        else:
-            yield from _readings(user, run_operation(user, {op.output: positions}), points, users)
+            continue
+        for user in reversed(users[op.output]):
+            assert isinstance(user, Operation)
+            picks = replace(reading, op=user).picks
+            pending.append((user, positions if picks else run_operation(user, {op.output: positions})))
 
 
 def _choices(reading: _Reading) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

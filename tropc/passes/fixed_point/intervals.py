@@ -9,6 +9,7 @@ import numpy as np
 from tropc.ir.expression import FUNCTIONS, Call, Expression, evaluate
 from tropc.ir.graph import Graph
 from tropc.ir.operations import Contraction, Elementwise, Gather, Operation, Reduce, Shape, Value
+from tropc.ir.recursion import Deep, unwound
 from tropc.ir.reference import run_operation
 from tropc.passes.split import arguments_of, is_curve
 
@@ -107,17 +108,17 @@ class _Analysis:
             return np.array(np.nan), np.array(np.nan)
         (low, high), (terms,) = self._monotone(op), op.operands
         if op.reducer == "sum" and self[terms][0].min() >= 0:
-            low = np.maximum(low, self._at_maximum(terms, op.axes) or 0)
+            low = np.maximum(low, unwound(self._at_maximum(terms, op.axes)) or 0)
         return low, high
 
-    def _at_maximum(self, value: Value, axes: Shape) -> Any:
+    def _at_maximum(self, value: Value, axes: Shape) -> Deep[Any]:
         """If the value is f(x - max(x)) along those axes, f(0), which is then among its elements."""
         if largest := self._maximum_taken_off(value):
             return np.float32(0) if largest.axes == axes else None
         op = self._producers.get(value)
         if not isinstance(op, Elementwise) or len(op.operands) > 1:
             return None
-        inner = self._at_maximum(op.operands[0], axes)
+        inner = yield self._at_maximum(op.operands[0], axes)
         return None if inner is None else evaluate(op.expression, [inner])
 
     def _product(self, op: Contraction) -> Interval:

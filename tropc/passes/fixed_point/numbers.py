@@ -23,6 +23,7 @@ from tropc.ir.operations import (
     Value,
     selected_by,
 )
+from tropc.ir.recursion import Deep, in_turn, unwound
 from tropc.passes.fixed_point.formats import (
     FINEST,
     INPUT_LIMIT,
@@ -99,6 +100,7 @@ class Numbers:
         # Integers and bools that depend on a rounded float, and so may differ from the model's.
         self.uncertain: set[Value] = set()
         self.ranges = ranges
+        self._common: dict[Value, Format] = {}
         self._converted: dict[tuple[Value, Format], Fixed] = {}
 
     def range(self, value: Value, reader: Builder, dtype: np.dtype = INT32) -> Range:
@@ -116,12 +118,18 @@ class Numbers:
 
     def own_format(self, value: Value) -> Format:
         """The one in which it loses nothing."""
+        return unwound(self._own_format(value))
+
+    def _own_format(self, value: Value) -> Deep[Format]:
         if value.data is not None:
             return constant_format(value.data)
         if value in self.results:
             return self.results[value].format
         if value in self.producers:
-            return common_format(list(map(self.own_format, _selected(self.producers[value]))))
+            if value not in self._common:
+                formats = yield in_turn(map(self._own_format, _selected(self.producers[value])))
+                self._common[value] = common_format(formats)
+            return self._common[value]
         low, high = self.ranges.of(value, INT32)
         return Format.covering(low, high, finest_exponent(max(-low, high), INPUT_LIMIT))
 
@@ -135,28 +143,29 @@ class Numbers:
 
     def read(self, value: Value, reader: Builder, target: Format | None = None) -> Fixed:
         self.range(value, reader)
-        return self._in_format(value, target or self.own_format(value), reader)
+        return unwound(self._in_format(value, target or self.own_format(value), reader))
 
-    def _in_format(self, value: Value, target: Format, reader: Builder) -> Fixed:
+    def _in_format(self, value: Value, target: Format, reader: Builder) -> Deep[Fixed]:
         if (value, target) not in self._converted:
-            self._converted[value, target] = self._convert(value, target, reader)
+            self._converted[value, target] = yield self._convert(value, target, reader)
         return self._converted[value, target]
 
-    def _convert(self, value: Value, target: Format, reader: Builder) -> Fixed:
+    def _convert(self, value: Value, target: Format, reader: Builder) -> Deep[Fixed]:
         if value.data is not None:
             integers, error = target.rounded(value.data)
             return Fixed(Value.constant(value.name, integers), target, error)
         if value not in self.producers:
             own = self.own_format(value)
             if target.exponent > own.exponent:
-                return rescaled(self._in_format(value, own, reader), target, reader)
+                return rescaled((yield self._in_format(value, own, reader)), target, reader)
             low, high = np.clip(self.ranges.of(value, INT32), *target.range).tolist()
             return Fixed(reader.elementwise(from_float(low, high, target), value), target, target.step / 2)
         op = self.producers[value]
         builder = Builder.for_layer_of(op, self.emitted)
         if value in self.results:
             return rescaled(self.results[value], target, builder)
-        return self._select(op, [self._in_format(each, target, builder) for each in _selected(op)], builder)
+        operands = yield in_turn(self._in_format(each, target, builder) for each in _selected(op))
+        return self._select(op, operands, builder)
 
     def _select(self, op: Operation, operands: list[Fixed], builder: Builder) -> Fixed:
         values, target = tuple(each.value for each in operands), operands[0].format

@@ -20,6 +20,7 @@ from tropc.ir.operations import (
     Value,
 )
 from tropc.ir.powers import Powers
+from tropc.ir.recursion import Deep, unwound
 from tropc.passes.fixed_point import elementwise
 from tropc.passes.fixed_point.formats import FINEST, Format, to_float
 from tropc.passes.fixed_point.linear import linear
@@ -66,13 +67,13 @@ def _other_result(op: Operation, numbers: Numbers) -> None:
         numbers.uncertain.add(op.output)
 
 
-def _as_float(value: Value, numbers: Numbers, done: dict[Value, float]) -> float:
+def _as_float(value: Value, numbers: Numbers, done: dict[Value, float]) -> Deep[float]:
     """Compute `value` itself, and return the bound on its error. The conversion goes where it can fuse."""
     if value in done:
         return done[value]
     op = numbers.producers[value]
     if isinstance(op, Reshape | Transpose) and op.x in numbers.producers:
-        error = _as_float(op.x, numbers, done)
+        error = yield _as_float(op.x, numbers, done)
         numbers.emitted.append(op)
     else:
         builder = Builder.for_layer_of(op, numbers.emitted)
@@ -102,7 +103,7 @@ def fixed_point(
     def bound(value: Value) -> float:
         if value.dtype != FLOAT32 or value not in numbers.producers:
             return numbers.span(value) if value in numbers.uncertain else 0.0
-        return _as_float(value, numbers, done)
+        return unwound(_as_float(value, numbers, done))
 
     bounds = [bound(port.value) for port in graph.outputs]
     return replace(graph, operations=tuple(numbers.emitted), refuses_nan=True).pruned(), bounds
