@@ -1,4 +1,4 @@
-"""The paper's networks, and the command that reproduces its results. Nothing here leaves the machine."""
+"""The paper's networks, and the commands that train and score on its data. Nothing here leaves the machine."""
 
 import hashlib
 import io
@@ -12,6 +12,10 @@ import torch
 from PIL import Image
 from rich.progress import Progress
 
+import tropc
+from tests.conftest import require
+from tests.models import parse
+from tools import accuracy, showcase
 from tools.paper import __main__ as command
 from tools.paper import data, figure
 from tools.paper.data import CIFAR, MNIST, Source
@@ -117,3 +121,28 @@ def test_the_command_prints_both_tables(tmp_path, monkeypatch, capsys):
     assert json.loads((tmp_path / "results.json").read_text())[CIFAR] == {"MinP-S+Conv": [100]}
     assert capsys.readouterr().out.count("| MinP-S+Conv |") == 2
     assert Image.open(tmp_path / "figure-3.jpg").width > 1000
+
+
+def test_the_accuracy_command_tries_each_precision_and_finds_no_multiply(save, tmp_path, monkeypatch, capsys):
+    require(accuracy.DISASSEMBLER)
+    centred = (PIXELS[:, 0, :28, :28].reshape(10, -1).T / np.float32(255) - 0.5) / 64
+    text = "m (float[1,784] x) => (float[1,10] y) { y = MatMul (x, w) }"
+    model = save(parse(text, w=centred), "templates.onnx")
+    monkeypatch.setattr(sys, "argv", ["accuracy", MNIST, "data", str(model)])
+    monkeypatch.chdir(tmp_path)
+    accuracy.main()
+    assert "| templates | 100.00 | +0.00 | +0.00 | +0.00 | 1 of 1 | 0 |" in capsys.readouterr().out
+    assert accuracy.llvm_multiplies(tmp_path / "build/accuracy/templates/libtemplates.so")
+
+
+def test_the_showcase_exports_ordinary_weights_of_two_terms(tmp_path, monkeypatch):
+    tested = []
+    monkeypatch.setitem(showcase.RECIPES, MNIST, ((2, 2, 2), 1))
+    monkeypatch.setattr(showcase, "BATCH", 1)
+    monkeypatch.setattr(showcase, "print_accuracies", lambda paths, *_: tested.extend(paths))
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(sys, "argv", ["showcase", MNIST, "data"])
+    monkeypatch.chdir(tmp_path)
+    showcase.main()
+    layers = tropc.compile(*tested, mul_free=True).layers
+    assert [layer["terms"] for layer in layers if layer["op"] in ("Conv", "Gemm")] == [2] * 4

@@ -14,16 +14,17 @@ import tropc
 from tools.markdown import print_table
 from tools.paper import data
 from tools.paper.data import Split
-from tropc.precision.options import PRECISIONS
 from tropc.runtime import load
 
+PRECISIONS = ("fp32", "int16", "int8")  # x86 has no fp16
 CALIBRATION_SAMPLES = 512
+DISASSEMBLER = "llvm-objdump-19"
 _MULTIPLY = re.compile(r"mul|div|madd|msub|mneg|ml[as]|dot|pdp|^v?dpp|sqrt")
 
 
 def llvm_multiplies(library: Path) -> list[str]:
     """A second opinion beside tropc's audit."""
-    listing = subprocess.check_output(["llvm-objdump", "-d", "--no-show-raw-insn", library], text=True)
+    listing = subprocess.check_output([DISASSEMBLER, "-d", "--no-show-raw-insn", library], text=True)
     mnemonics = re.findall(r"^ +[0-9a-f]+:\s+(\S+)", listing, re.MULTILINE)
     if not mnemonics:
         raise RuntimeError(f"llvm-objdump read no instructions in {library}")
