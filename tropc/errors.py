@@ -1,5 +1,9 @@
 """The exceptions that tropc raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+
 OUT_OF_MEMORY = "this machine ran out of memory. Use a smaller model or input, or free some."
 
 
@@ -9,3 +13,12 @@ class TropcError(Exception):
 
 class CheckFailedError(TropcError):
     """The input was accepted, but a check on the result failed."""
+
+
+@contextmanager
+def naming(path: str | PathLike[str]) -> Iterator[None]:
+    """Starts a refusal with the file that it is about."""
+    try:
+        yield
+    except TropcError as error:
+        raise TropcError(f"{path}: {error}") from error

@@ -1,16 +1,15 @@
 """The stages that need no back end: from an ONNX file to the optimised graph."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from tropc.errors import TropcError
+from tropc.errors import naming
 from tropc.frontend.batching import import_batched
 from tropc.frontend.fingerprint import fingerprint
-from tropc.frontend.importer import allowance_for, import_graph
-from tropc.frontend.loading import read_model
+from tropc.frontend.importer import import_graph
+from tropc.frontend.limits import Allowance
+from tropc.frontend.loading import read_model, stored_bytes
 from tropc.frontend.operators import inline_other_functions
 from tropc.frontend.shapes import ShapeOption, input_shapes
 from tropc.ir.graph import Graph
@@ -25,14 +24,6 @@ from tropc.precision.choice import approximate
 from tropc.precision.options import Numerics
 
 
-@contextmanager
-def _naming(path: str | PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except TropcError as error:
-        raise TropcError(f"{path}: {error}") from error
-
-
 def _lifted(graph: Graph) -> Graph:
     """Whole layers first, since distributing a reduction could take one apart."""
     graph = lift(graph)
@@ -42,16 +33,20 @@ def _lifted(graph: Graph) -> Graph:
 
 def load_unfused(path: str | PathLike[str], shape: ShapeOption = None) -> Graph:
     model = read_model(path)
-    with _naming(path):
+    stored = stored_bytes(model)  # before inlining multiplies it
+    with naming(path):
         model = inline_other_functions(model) if model.functions else model
         shapes = input_shapes(model.graph, shape)
-        graph = import_batched(model, shapes) if shapes.batched else import_graph(model, shapes.sample)
+        if shapes.batched:
+            graph = import_batched(model, shapes, stored)
+        else:
+            graph = import_graph(model, shapes.sample, stored)
     graph = replace(graph, source_weights=fingerprint(model))
     written, collapsed = _lifted(graph), choose_cspnn_forms(graph)
     graph = sink_broadcasts(written if collapsed is graph else _lifted(collapsed))
-    with _naming(path):
+    with naming(path):
         values = [*(v for op in graph.operations for v in op.inputs), *(p.value for p in graph.outputs)]
-        allowance_for(model).check_constants(values)
+        Allowance(stored).check_constants(values)
     return replace(graph, written=written)
 
 
@@ -66,6 +61,6 @@ def load_approximated(
     if numerics.is_exact:
         return load_graph(path, shape), None
     graph = fold_affine(load_unfused(path, shape), keep_powers=numerics.mul_free)
-    with _naming(path):
+    with naming(path):
         graph, accuracy = approximate(graph, numerics)
     return gather_layers(fuse(graph)), accuracy

@@ -1,5 +1,6 @@
 """Small files that ask for too much are refused before anything large is made."""
 
+import subprocess
 import tracemalloc
 
 import numpy as np
@@ -12,6 +13,7 @@ from tropc.frontend import limits
 from tropc.pipeline import load_graph
 
 CONSTANTS = "takes the constants computed at compile time past the limit"
+ARITHMETIC = "takes the arithmetic on constants past the limit"
 
 
 def sizes(*numbers):
@@ -22,12 +24,15 @@ def on(shape, body, **weights):
     return parse(f"m (float[{shape}] x) => (float y) {{ {body} }}", k=normal(1), **weights)
 
 
-def doubling_functions(depth):
-    text = "m (float[4] x) => (float[4] y) { y = local.f0 (x) }"
-    for level in range(depth):
-        call = f"local.f{level + 1}" if level + 1 < depth else "Relu"
+def doubling_functions(depth, leaf="c = Relu (a)", x="x", argument=""):
+    """`argument` is the value of an attribute `v`, which each passes on."""
+    given, declared, passed = (f"<v{each}>" * bool(argument) for each in (f"={argument}", "", ":ints=@v"))
+    text = f"m (float[4] {x}) => (float[4] y) {{ y = local.f0 {given} ({x}) }}"
+    for level in range(depth + 1):
+        call = f"local.f{level + 1} {passed}"
+        body = f"b = {call} (a)  c = {call} (a)" if level < depth else leaf
         text += f"""<domain: "local", opset_import: ["": 20, "local": 1]>
-                    f{level} (a) => (c) {{ b = {call} (a)  c = {call} (b) }}"""
+                    f{level} {declared} (a) => (c) {{ {body} }}"""
     model = parse(text)
     model.opset_import.add(domain="local", version=1)
     return model
@@ -64,7 +69,7 @@ CASES = {
     ),
     "folded product": (
         on("1", "a = Expand (k, s)  c = MatMul (a, a)  y = Add (x, c)", s=sizes(4096, 4096)),
-        "takes the arithmetic on constants past the limit",
+        ARITHMETIC,
     ),
     "size from values": (
         on(
@@ -72,7 +77,10 @@ CASES = {
         ),
         CONSTANTS,
     ),
-    "table of counts": (on("1,1,16000,16000", "y = AveragePool <kernel_shape=[3,3]> (x)"), CONSTANTS),
+    "table of counts": (
+        on("1,1,16000,16000", "y = AveragePool <kernel_shape=[3,3], pads=[1,1,1,1]> (x)"),
+        CONSTANTS,
+    ),
     "table of positions": (on(2**28, "y = ArgMax (x)"), CONSTANTS),
     "table of indices": (on("1,1,16000,16000", "z, y = MaxPool <kernel_shape=[1,1]> (x)"), CONSTANTS),
     "table of weights": (on("3", 'y = Resize <mode="linear"> (x, , , s)', s=sizes(2**27)), CONSTANTS),
@@ -80,6 +88,46 @@ CASES = {
     "input rank": (on(",".join("1" * 33), "y = Relu (x)"), "input 'x' has 33 axes"),
     "inner rank": (on("1", "a = Reshape (x, s)  y = Softmax (a)", s=sizes(*[1] * 40)), "'a' has 40 axes"),
     "functions": (doubling_functions(40), "1,099,511,627,776 nodes, with its functions expanded"),
+    "empty functions": (doubling_functions(40, ""), "1,099,511,627,776 nodes"),
+    "operands": (doubling_functions(15, f"c = Max ({','.join('a' * 99)})"), "inputs and outputs of nodes"),
+    "copied name": (doubling_functions(16, x="x" * 10_000), "bytes of nodes"),
+    "copied attribute": (
+        doubling_functions(16, "c = Constant <value_ints:ints=@v> ()", argument=[1] * 10_000),
+        "bytes of nodes",
+    ),
+    "copied graph": (doubling_functions(1, argument="g () => (float z) { z = Relu (x) }"), "passes a graph"),
+    "taps": (on("1", "a = Expand (k, s)  c = Conv (a, a)  y = Add (x, c)", s=sizes(1, 1, 2**24)), ARITHMETIC),
+    "tropical terms": (
+        on(
+            "1",
+            "a = Expand (k, s)  w = Expand (k, t)"
+            'c = ai.tropc.TropicalConv <window="min", channel="min"> (a, w)'
+            "y = Add (x, c)",
+            s=sizes(1, 1024, 1024),
+            t=sizes(2000, 1024, 1),
+        ),
+        CONSTANTS,
+    ),
+    "long formula": (on("1", "a = Expand (k, s)  c = Mish (a)  y = Add (x, c)", s=sizes(10**8)), CONSTANTS),
+    "phases": (on("1,1,2", "y = ConvTranspose <strides=[100000000]> (x, w)", w=normal(1, 1, 1)), ARITHMETIC),
+    "blocks of phases": (
+        on(
+            "1,1,2,2,2",
+            "w = Expand (k, s)  y = ConvTranspose <strides=[50,50,50], dilations=[51,51,51],"
+            "output_shape=[50,50,50]> (x, w)",
+            s=sizes(1, 1, 50, 50, 50),
+        ),
+        ARITHMETIC,
+    ),
+    "long setting": (
+        on("4", "a = Expand (t, s)  y = Reshape (x, a)", s=sizes(2**25), t=sizes(1)),
+        "too many",
+    ),
+    "table of offsets": (
+        parse("m (float[268435456] x, int64[1] i) => (y) { y = GatherND (x, i) }"),
+        CONSTANTS,
+    ),
+    "table of planes": (on("1,268435456,1", "z, y = MaxPool <kernel_shape=[1]> (x)"), CONSTANTS),
     "ports": (many_inputs(limits.MAX_PORTS), "1,001 inputs and outputs"),
 }
 
@@ -104,6 +152,39 @@ def test_constants_add_up_and_the_allowance_grows_with_the_file(save, monkeypatc
     with pytest.raises(TropcError, match=f"node 'b' .* {CONSTANTS}"):
         load_graph(save(on("1", body, s=sizes(200_000))))
     assert load_graph(save(on("1", body, s=sizes(200_000), stored=normal(10_000)))).operations
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ('Einsum <equation="ab,ac,ad,bc,bd,cd->"> (a, a, a, a, a, a)', "evaluator past the limit of 1 s"),
+        ("Cast <to=8> (b)", "evaluator past the limit of memory"),
+    ],
+)
+def test_onnxs_evaluator_is_stopped(save, monkeypatch, call, message):
+    monkeypatch.setattr(limits, "_BASE_SECONDS", 0.6)
+    monkeypatch.setattr(limits, "_BASE_BYTES", 2**26)
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
+    body = f"a = Expand (k, s)  b = Expand (k, t)  c = {call}  d = Cast <to=1> (c)  y = Add (x, d)"
+    with pytest.raises(TropcError, match=f"node 'c' .*{message}"):
+        load_graph(save(on("1", body, s=sizes(1000, 1000), t=sizes(4 * 10**6))))
+    assert [process.returncode is not None for process in started] == [True]
+
+
+def test_what_takes_no_memory_is_not_charged(save, monkeypatch):
+    monkeypatch.setattr(limits, "_BASE_BYTES", 2**20)
+    assert load_graph(save(on("1,1,2160,3840", "y = AveragePool <kernel_shape=[3,3]> (x)"))).operations
+    slices = "".join(f"a{n} = Slice (w, s, t)" for n in range(100))
+    body = f"w = Transpose (v) {slices} y = Max (x, {', '.join(f'a{n}' for n in range(100))})"
+    assert load_graph(save(on("1", body, v=normal(200, 200), s=sizes(0), t=sizes(1)))).operations
+
+
+def test_a_refusal_stays_short(save):
+    names = [f"a{number}" for number in range(300)]
+    body = "".join(f"[same] {name} = Softmax <axis=5> (x)" for name in names)
+    with pytest.raises(TropcError, match="and 250 more"):
+        load_graph(save(on("4", f"{body} y = Max ({', '.join(names)})")))
 
 
 def test_the_highest_rank_compiles(save):

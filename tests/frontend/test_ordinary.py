@@ -162,7 +162,7 @@ def test_every_type_moves_and_casts(dtype):
 
 
 def test_constants_of_other_types_fold():
-    body = "h = Cast <to=11> (one)  s = Sin (h)  c = Cast <to=1> (s)  y = Add (x, c)"
+    body = "h = Cast <to=11> (one)  s = Sin (h)  t = Tanh (s)  c = Cast <to=1> (t)  y = Add (x, c)"
     assert_matches_onnxruntime(body, X, one=np.int64(1))
 
 

@@ -4,8 +4,9 @@ from itertools import product
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
-from tests.frontend.comparison import assert_matches_onnxruntime, attributes, graph_for, imported
+from tests.frontend.comparison import assert_matches_onnxruntime, attributes, graph_for, imported, model_for
 from tests.models import normal
 from tropc import TropcError
 from tropc.ir.counts import count
@@ -41,6 +42,33 @@ def test_automatic_padding(call, mode):
     for length, size, stride in product((4, 5), (2, 3, 4), (1, 2)):
         body = "y = " + call.format(attributes(auto_pad=mode, kernel_shape=[size], strides=[stride]))
         assert_matches_onnxruntime(body, {"x": normal(1, 2, length)}, w=normal(3, 2, size))
+
+
+@pytest.mark.parametrize("mode", ["SAME_LOWER", "SAME_UPPER"])
+@pytest.mark.parametrize(("length", "skipped"), [(6, 0), (7, 0), (8, 1), (9, 1), (10, 2)])
+def test_same_padding_with_a_stride_beyond_the_kernel(mode, length, skipped):
+    inputs = {"x": np.arange(length, dtype=np.float32).reshape(1, 1, 1, -1)}
+    window = attributes(auto_pad=mode, kernel_shape=[1, 1], strides=[1, 5])
+    pools = [f"y = {pool} {window} (x)" for pool in ("MaxPool", "AveragePool", "LpPool")]
+    conv, w = f"y = Conv {window} (x, w)", np.ones((1, 1, 1, 1), np.float32)
+    for body in pools:
+        assert imported(body, inputs)[0].ravel().tolist() == [skipped, skipped + 5]
+    _, places = imported(f"y, i = MaxPool {window} (x)", inputs, outputs="y, i")
+    assert places.ravel().tolist() == [skipped, skipped + 5]
+    assert imported(conv, inputs, w=w)[0].ravel().tolist() == [0, 5]
+
+    # The two judges disagree with each other, and each agrees where it follows ONNX's formulas.
+    is_even, is_upper = length % 2 == 0, mode == "SAME_UPPER"
+    if is_upper or not is_even:
+        assert_matches_onnxruntime(pools[1], inputs)
+    for body in [conv, *pools[: is_even and is_upper]]:
+        (want,) = ReferenceEvaluator(model_for(body, inputs, w=w)).run(None, inputs)
+        np.testing.assert_array_equal(imported(body, inputs, w=w)[0], want)
+
+
+def test_dilation_counts_in_same_padding():
+    body = 'y = MaxPool <auto_pad="SAME_UPPER", kernel_shape=[2], dilations=[2]> (x)'
+    assert imported(body, {"x": np.float32([[[1, 2, 3, 4]]])})[0].ravel().tolist() == [2, 3, 4, 3]
 
 
 def test_ceil_mode_adds_no_window_outside_the_input():

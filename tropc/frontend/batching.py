@@ -19,8 +19,8 @@ import onnx
 from numpy.typing import ArrayLike
 
 from tropc.errors import TropcError
-from tropc.frontend.importer import Importer, allowance_for
-from tropc.frontend.limits import LimitError
+from tropc.frontend.importer import Importer
+from tropc.frontend.limits import MAX_ELEMENTS, Allowance, LimitError
 from tropc.frontend.node import Node
 from tropc.frontend.shapes import InputShapes, shape_flag
 from tropc.frontend.translate.selection import slice_bounds
@@ -187,11 +187,11 @@ def _offenders(one: Importer, many: Importer, graphs: Sequence[Graph]) -> Iterat
             yield f"output {port.name!r} does not have the batch as its first axis"
 
 
-def import_batched(model: onnx.ModelProto, shapes: InputShapes) -> Graph:
+def import_batched(model: onnx.ModelProto, shapes: InputShapes, stored_bytes: int) -> Graph:
     """The graph for one sample, with the ports that carry the batch marked."""
     flags = " ".join(shape_flag(name, shapes.sample[name]) for name in sorted(shapes.batched))
     remedy = f"Fix the batch size, for example with {flags}"
-    one, many = (Importer(model, allowance_for(model, batch)) for batch in (1, _PROBE_BATCH))
+    one, many = (Importer(model, Allowance(stored_bytes, n * MAX_ELEMENTS)) for n in (1, _PROBE_BATCH))
     try:
         graph = one.run(shapes.sample)
     except LimitError:

@@ -1,7 +1,8 @@
 """Translate an ONNX graph, with every input shape known, into the IR."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, count
+from contextlib import closing
+from itertools import count
 
 import numpy as np
 import onnx
@@ -9,8 +10,7 @@ from onnx import numpy_helper
 
 from tropc.errors import TropcError
 from tropc.frontend import limits
-from tropc.frontend.loading import stored_bytes
-from tropc.frontend.node import OPERATORS, Node, describe, node_name
+from tropc.frontend.node import OPERATORS, Folding, Node, describe, node_name
 from tropc.frontend.operators import DOMAIN, VERSION, domain_of, opset_versions
 from tropc.frontend.translate import translate
 from tropc.frontend.translate.constants import SHAPE_READERS, is_foldable
@@ -20,6 +20,7 @@ from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import Shape, Value
 
 OLDEST_OPSET = 7
+_MOST_LINES = 50  # of a refusal, for single nodes
 
 
 def _standard_opset(model: onnx.ModelProto) -> int:
@@ -46,10 +47,10 @@ def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def _layer_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
     """ONNX lets names repeat. The first node keeps its name, and later ones get a number."""
     wanted = list(map(node_name, nodes))
-    reserved, given = set(wanted), dict[str, None]()
+    reserved, given, numbers = set(wanted), dict[str, None](), {name: count(2) for name in wanted}
     for name in wanted:
-        numbered = (each for number in count(2) if (each := f"{name}_{number}") not in reserved)
-        given[next(each for each in chain([name], numbered) if each not in given)] = None
+        numbered = (each for number in numbers[name] if (each := f"{name}_{number}") not in reserved)
+        given[next(numbered) if name in given else name] = None
     return list(given)
 
 
@@ -60,15 +61,11 @@ def _initializer(tensor: onnx.TensorProto) -> Value:
         raise TropcError(f"initializer {tensor.name!r} is damaged: {error}") from error
 
 
-def allowance_for(model: onnx.ModelProto, batch: int = 1) -> limits.Allowance:
-    return limits.Allowance(stored_bytes(model), batch * limits.MAX_ELEMENTS)
-
-
 class Importer:
     """Goes on past what it refuses, so that nobody has to find problems one compile at a time."""
 
     def __init__(self, model: onnx.ModelProto, allowance: limits.Allowance) -> None:
-        self._graph, self._opset, self._allowance = model.graph, _standard_opset(model), allowance
+        self._graph, self._opset, self._folding = model.graph, _standard_opset(model), Folding(allowance)
         self._values = {tensor.name: _initializer(tensor) for tensor in model.graph.initializer}
         self._lost: set[str] = set()  # what refused nodes, and the nodes after them, would have defined
         self._variable: set[str] = set()  # what depends on run-time data, whether lost or not
@@ -81,8 +78,9 @@ class Importer:
         limits.check_count(len(shapes) + len(self._graph.output), limits.MAX_PORTS, "inputs and outputs")
         inputs = [port for name, shape in shapes.items() for port in self._input(name, shape, types[name])]
         protos = _needed_nodes(self._graph)
-        for proto, name in zip(protos, _layer_names(protos), strict=True):
-            self._node(proto, name)
+        with closing(self._folding.evaluator):
+            for proto, name in zip(protos, _layer_names(protos), strict=True):
+                self._node(proto, name)
         outputs = [port for output in self._graph.output for port in self._output(output.name)]
         self._raise_refusals()
         operations = tuple(operation for node in self.nodes for operation in node.emitted)
@@ -105,7 +103,7 @@ class Importer:
 
     def _accepts_port(self, port: str, shape: Shape, dtype: str) -> bool:
         limits.check_rank(shape, port)
-        limits.check_size(shape, port, self._allowance.elements)
+        limits.check_size(shape, port, self._folding.allowance.elements)
         if dtype not in DTYPES:
             self._refusals.append(f"{port} is {dtype}; export the model with float32, integers or bool")
         return dtype in DTYPES
@@ -132,7 +130,7 @@ class Importer:
             inputs = [self._lookup(each, describe(proto)) if each else None for each in proto.input]
             for value in filter(None, inputs):
                 limits.check_rank(value.shape, f"{describe(proto)}: input {value.name!r}")
-            node = Node(proto, name, self._opset, inputs, self._allowance)
+            node = Node(proto, name, self._opset, inputs, self._folding)
             self._values.update(zip(proto.output, translate(node), strict=False))
             self.nodes.append(node)
         except limits.LimitError:
@@ -147,11 +145,13 @@ class Importer:
         lines = [
             f"{problem}: {users[0]}" + (f" and {len(users) - 1} more" if len(users) > 1 else "")
             for problem, users in self._undeclared.items()
-        ] + self._refusals
+        ] + self._refusals[:_MOST_LINES]
+        if unlisted := len(self._refusals[_MOST_LINES:]):
+            lines.append(f"and {unlisted:,} more")
         if lines:
             remedy = "Replace these, or cut them off the model. docs/onnx.md lists what compiles."
             raise TropcError("\n".join(["not supported:", *(f"  {line}" for line in lines), remedy]))
 
 
-def import_graph(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Graph:
-    return Importer(model, allowance_for(model)).run(shapes)
+def import_graph(model: onnx.ModelProto, shapes: Mapping[str, Shape], stored_bytes: int = 0) -> Graph:
+    return Importer(model, limits.Allowance(stored_bytes)).run(shapes)

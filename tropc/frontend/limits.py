@@ -11,15 +11,21 @@ MAX_ELEMENTS = 2**28
 # NumPy broadcasts over 32 axes, and windows add some.
 MAX_RANK = 24
 MAX_NODES = 200_000
+MAX_OPERANDS = 10 * MAX_NODES
 # ctypes passes 1,024 arguments.
 MAX_PORTS = 1000
 # Both protobuf's limit and the reach of position-independent code.
 MAX_FILE_BYTES = 2**31 - 1
 # Each time that a reflecting or wrapping Pad passes over its input is a copy of its own.
 MAX_PAD_REPEATS = 1000
+# An input that sets a shape or the like has at most two numbers per axis, and NumPy allows 64 axes.
+LONGEST_SETTING = 128
 
+# A step is one operation on one element, in NumPy. One turn of a Python loop around it takes about so many.
+TURN_STEPS = 2**13
 _BASE_BYTES, _BYTES_PER_STORED_BYTE = 2**29, 32
 _BASE_STEPS, _STEPS_PER_STORED_BYTE = 2**31, 1024
+_BASE_SECONDS, _SECONDS_PER_STORED_BYTE = 10, 1e-6
 
 
 class LimitError(TropcError):
@@ -47,14 +53,15 @@ class Allowance:
 
     def __init__(self, stored_bytes: int, elements: int = MAX_ELEMENTS) -> None:
         self.elements = elements  # of one tensor
-        self._bytes = _BASE_BYTES + _BYTES_PER_STORED_BYTE * stored_bytes
+        self.seconds = _BASE_SECONDS + _SECONDS_PER_STORED_BYTE * stored_bytes  # in ONNX's evaluator
+        self.bytes = _BASE_BYTES + _BYTES_PER_STORED_BYTE * stored_bytes
         self._steps = _BASE_STEPS + _STEPS_PER_STORED_BYTE * stored_bytes
         self._spent_bytes = self._spent_steps = 0
 
     def check_bytes(self, count: int, who: str) -> None:
-        if count > self._bytes:
+        if count > self.bytes:
             raise LimitError(
-                f"{who} takes the constants computed at compile time past the limit of {self._bytes:,} bytes "
+                f"{who} takes the constants computed at compile time past the limit of {self.bytes:,} bytes "
                 "for a file of this size. Make the large constants inputs, or store them in the file."
             )
 

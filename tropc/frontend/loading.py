@@ -6,13 +6,14 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import chain
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx.external_data_helper import uses_external_data
 
-from tropc.errors import TropcError
-from tropc.frontend.limits import MAX_FILE_BYTES, MAX_NODES, check_count
+from tropc.errors import TropcError, naming
+from tropc.frontend.limits import MAX_FILE_BYTES, MAX_NODES, MAX_OPERANDS, Allowance, check_count
 from tropc.frontend.operators import DOMAIN, SIGNATURES, walk
 
 
@@ -31,7 +32,7 @@ def _text_is_valid(message: Message) -> bool:
 
 def stored_bytes(model: onnx.ModelProto) -> int:
     """Tensor by tensor, since protobuf measures a message by copying it."""
-    return sum(each.ByteSize() for each in (*model.graph.initializer, *model.graph.node))
+    return sum(each.ByteSize() for each in (*model.graph.initializer, *model.graph.node, *model.functions))
 
 
 def _external_bytes(model: onnx.ModelProto, folder: Path) -> int:
@@ -54,45 +55,76 @@ def _check_bytes(path: Path, count: int) -> None:
         )
 
 
-def _check_expanded_size(model: onnx.ModelProto) -> None:
-    """Forty functions that each call the next twice expand to a trillion nodes."""
-    bodies = {
-        (f.domain, f.name, f.overload): f.node
+class _Size(NamedTuple):
+    nodes: int = 0
+    operands: int = 0
+    bytes: int = 0
+
+
+def _callee(node: onnx.NodeProto) -> tuple[str, str, str]:
+    return node.domain, node.op_type, node.overload
+
+
+def _expanded_size(model: onnx.ModelProto) -> _Size:
+    """At most, once functions are inlined. Forty that each call the next twice make a trillion nodes."""
+    functions = {
+        (f.domain, f.name, f.overload): f
         for f in model.functions
         if not (f.domain == DOMAIN and f.name in SIGNATURES)
     }
-    sizes: dict[tuple[str, str, str], tuple[int, int]] = {}
+    everything = walk(chain(model.graph.node, *(function.node for function in functions.values())))
+    calls = [node for node in everything if _callee(node) in functions]
+    # Inlining copies a call's names and attributes to every node that uses them.
+    arguments = [a for call in calls for a in call.attribute]
+    arguments += [a for function in functions.values() for a in function.attribute_proto]
+    if graph := next((each for each in arguments if each.HasField("g") or each.graphs), None):
+        raise TropcError(f"it passes a graph to a local function, as {graph.name!r}. Inline that function.")
+    largest_argument = max((each.ByteSize() for each in arguments), default=0)
+    longest_name = max((len(name) for call in calls for name in (*call.input, *call.output)), default=0)
+    sizes: dict[tuple[str, str, str], _Size] = {}
 
-    def size_of(nodes: Iterable[onnx.NodeProto]) -> tuple[int, int]:
-        each = [sizes.get((n.domain, n.op_type, n.overload)) or (1, n.ByteSize()) for n in walk(nodes)]
-        return sum(count for count, _ in each), sum(size for _, size in each)
+    def own_size(node: onnx.NodeProto) -> _Size:
+        operands = len(node.input) + len(node.output)
+        if not calls:  # then the file's own size is the limit
+            return _Size(1, operands)
+        references = sum(bool(each.ref_attr_name) for each in node.attribute)
+        return _Size(1, operands, node.ByteSize() + operands * longest_name + references * largest_argument)
 
-    calls = {key: {(n.domain, n.op_type, n.overload) for n in walk(body)} for key, body in bodies.items()}
+    def size_of(nodes: Iterable[onnx.NodeProto]) -> _Size:
+        each = (sizes.get(_callee(node)) or own_size(node) for node in walk(nodes))
+        return _Size(*map(sum, zip(*each, strict=True)))
+
+    callees = {key: set(map(_callee, walk(function.node))) for key, function in functions.items()}
     with suppress(CycleError):  # the inliner names it
-        for key in TopologicalSorter(calls).static_order():
-            if key in bodies:
-                sizes[key] = size_of(bodies[key])
-    nodes, size = size_of(model.graph.node)
-    check_count(nodes, MAX_NODES, "nodes" + ", with its functions expanded" * bool(bodies))
-    check_count(size, MAX_FILE_BYTES, "bytes of nodes, with its functions expanded")
+        for key in TopologicalSorter(callees).static_order():
+            if key in functions and functions[key].node:  # a call to an empty one counts as a node
+                sizes[key] = size_of(functions[key].node)
+    return size_of(model.graph.node)
+
+
+def _check_nodes(model: onnx.ModelProto, file_bytes: int) -> None:
+    size, expanded = _expanded_size(model), ", with its functions expanded" * bool(model.functions)
+    check_count(size.nodes, MAX_NODES, f"nodes{expanded}")
+    check_count(size.operands, MAX_OPERANDS, f"inputs and outputs of nodes{expanded}")
+    check_count(size.bytes, min(MAX_FILE_BYTES, Allowance(file_bytes).bytes), f"bytes of nodes{expanded}")
 
 
 def read_model(path: str | PathLike[str]) -> onnx.ModelProto:
     path = Path(path)
     not_onnx = f"{path} is not an ONNX model, or is truncated or damaged. Export or copy it again."
     try:
-        _check_bytes(path, path.stat().st_size)
+        _check_bytes(path, file_bytes := path.stat().st_size)
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise TropcError(f"cannot read {path}: {error.strerror}. Give the path of an ONNX file.") from error
     except (DecodeError, UnicodeDecodeError) as error:
         raise TropcError(not_onnx) from error
+    with naming(path):
+        check_count(len(model.graph.node), MAX_NODES, "nodes")  # before anything walks them
     if not model.graph.output or not model.opset_import or not _text_is_valid(model):
         raise TropcError(not_onnx)
-    try:
-        _check_expanded_size(model)
-    except TropcError as error:
-        raise TropcError(f"{path}: {error}") from error
+    with naming(path):
+        _check_nodes(model, file_bytes)
     _check_bytes(path, _external_bytes(model, path.parent))
     try:
         onnx.load_external_data_for_model(model, str(path.parent))

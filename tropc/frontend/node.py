@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 
 from tropc.errors import TropcError
-from tropc.frontend.limits import Allowance, check_size
+from tropc.frontend.evaluator import Evaluator
+from tropc.frontend.limits import LONGEST_SETTING, TURN_STEPS, Allowance, check_size
 from tropc.frontend.operators import DOMAIN, SIGNATURES
 from tropc.ir.builder import Builder
-from tropc.ir.expression import DTYPES
+from tropc.ir.expression import DTYPES, calls
 from tropc.ir.operations import (
     FLOAT32,
     Contraction,
@@ -30,6 +31,8 @@ from tropc.ir.operations import (
 )
 
 INDEX_BYTES = 8  # of an element of a table, while it is made
+_ERF_PASSES = 32  # NumPy has no erf, so it goes through Python's floats
+_WORKING_ROOM = 4  # times the allowance: the evaluator holds its inputs, temporaries and results at once
 FLOATS = ("float32",)
 INTEGERS = tuple(name for name in DTYPES if "int" in name)
 
@@ -48,17 +51,22 @@ def node_name(proto: onnx.NodeProto) -> str:
     return proto.name or next(filter(None, proto.output), proto.op_type)
 
 
+class Folding:
+    """What the nodes of one import share for computing on constants."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        self.evaluator = Evaluator(allowance.seconds, _WORKING_ROOM * allowance.bytes)
+        self.contiguous: dict[Value, Value] = {}
+
+
 class Node(Builder):
     def __init__(
-        self,
-        proto: onnx.NodeProto,
-        name: str,
-        opset: int,
-        inputs: Sequence[Value | None],
-        allowance: Allowance,
+        self, proto: onnx.NodeProto, name: str, opset: int, inputs: Sequence[Value | None], folding: Folding
     ) -> None:
         super().__init__(name, proto.op_type, next(filter(None, proto.output)))
-        self.proto, self.opset, self.inputs, self.allowance = proto, opset, inputs, allowance
+        self.proto, self.opset, self.inputs = proto, opset, inputs
+        self.folding, self.allowance = folding, folding.allowance
 
     @cached_property
     def schema(self) -> onnx.defs.OpSchema:
@@ -71,8 +79,9 @@ class Node(Builder):
     def check_size(self, shape: Sequence[int], what: str = "the output") -> None:
         check_size(shape, f"{describe(self.proto)}: {what}", self.allowance.elements)
 
-    def spend(self, *, memory: int = 0, steps: int = 0) -> None:
-        """Call it before making a table, or computing on constants."""
+    def spend(self, *, memory: int = 0, steps: int = 0, scratch: int = 0) -> None:
+        """Call it before making a table, or computing on constants. `scratch` bytes are freed again."""
+        self.allowance.check_bytes(scratch, describe(self.proto))
         self.allowance.spend(describe(self.proto), memory=memory, steps=steps)
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -116,6 +125,8 @@ class Node(Builder):
             return self.attribute(name, default)
         if value.data is None:
             self.refuse(f"input {value.name!r} ({name}) must be a constant")
+        if value.size > max(LONGEST_SETTING, len(self.proto.output)):
+            self.refuse(f"input {value.name!r} ({name}) has {value.size:,} values, which is too many")
         return value.data.ravel().tolist()
 
     def has_output(self, index: int) -> bool:
@@ -157,20 +168,37 @@ class Node(Builder):
         size, memory = op.output.size, op.output.nbytes
         match op:
             case Restride() | Transpose():
-                self.allowance.check_bytes(memory, describe(self.proto))
+                self.spend(scratch=memory)
             case Reshape():
                 assert op.x.data is not None
                 self.spend(memory=0 if op.x.data.flags.c_contiguous else memory)
             case Convolution():
                 steps = size * op.channels * op.taps
-                windows = steps * op.groups // op.output.shape[1]
-                self.spend(memory=memory + windows * op.x.dtype.itemsize, steps=steps)
+                # The reference loops over the taps, and holds every window, or else two taps' terms.
+                is_linear = op.arithmetic.combine == "multiply"
+                held = steps * op.groups // op.output.shape[1] if is_linear else 2 * size * op.channels
+                steps += op.taps * TURN_STEPS
+                self.spend(memory=memory, steps=steps, scratch=held * op.x.dtype.itemsize)
             case Contraction():
                 self.spend(memory=memory, steps=size * op.channels)
             case Reduce():
                 self.spend(memory=memory, steps=math.prod(op.domain))
+            case Elementwise():
+                passes = sum(_ERF_PASSES if c.function == "erf" else 1 for c in set(calls(op.expression)))
+                self.spend(memory=memory, steps=size * passes, scratch=memory * passes)
             case _:
                 self.spend(memory=memory, steps=size)
+
+    def restride(
+        self, x: Value, shape: Sequence[int], starts: Sequence[int], steps: Sequence[tuple[int, int]]
+    ) -> Value:
+        """A view of a constant needs it contiguous. Its many slices share one such copy."""
+        if x.data is not None and not x.data.flags.c_contiguous:
+            if x not in self.folding.contiguous:
+                self.spend(memory=x.nbytes)
+                self.folding.contiguous[x] = replace(x, data=x.data.copy())
+            x = self.folding.contiguous[x]
+        return super().restride(x, shape, starts, steps)
 
     def full(self, shape: Sequence[int], number: float, dtype: np.dtype) -> Value:
         return self.expand(self.array(number, dtype), shape)

@@ -53,7 +53,7 @@ def _malformed(content: Json) -> Iterator[str]:
         yield "tunings"
         return
     for number, section in enumerate(content["tunings"]):
-        fields = {"models": []} | section if isinstance(section, dict) else {}
+        fields: Json = {"models": []} | section if isinstance(section, dict) else {}
         for name, kind in (Setting.__annotations__ | {"layers": list, "models": list}).items():
             if name not in fields or not isinstance(fields[name], kind):
                 yield f"tunings[{number}].{name}"
@@ -97,7 +97,7 @@ def read_tuning(path: Path) -> Json:
 
 def read_if_there(path: Path) -> Json:
     empty = {"format": FORMAT, "format_version": FORMAT_VERSION, "tunings": []}
-    return read_tuning(path) if os.path.exists(path) else empty
+    return read_tuning(path) if os.path.lexists(path) else empty
 
 
 def _plan(fields: Any) -> Plan | None:
@@ -124,7 +124,8 @@ def plans_of(content: Json, setting: Setting) -> dict[Key, Plan | None]:
 
 def settings_for(content: Json, model: str) -> list[Setting]:
     """Best first: where that model was tuned last, and then where any was."""
-    sections = sorted(reversed(content["tunings"]), key=lambda each: model not in each.get("models", ()))
+    sections = content["tunings"][::-1]
+    sections.sort(key=lambda each: model not in each.get("models", ()))
     return list(map(Setting.of, sections))
 
 
@@ -173,6 +174,6 @@ def update_tuning(path: Path, setting: Setting, model: str, changes: Mapping[Key
         entries = {as_key(entry["layer"]): entry for each in own for entry in each["layers"]}
         entries |= {key: plan and _entry(key, plan) for key, plan in changes.items()}
         models = {model, *(str(mark) for each in own for mark in each.get("models", ()))}
-        section = asdict(setting) | {"models": []} | {k: v for each in own for k, v in each.items()}
+        section: Json = asdict(setting) | {"models": []} | {k: v for each in own for k, v in each.items()}
         section |= {"models": sorted(models), "layers": [entries[k] for k in sorted(entries) if entries[k]]}
         content["tunings"] = [*others, section]

@@ -11,9 +11,11 @@ from tropc.frontend.translate.formulas import X, Y, add
 from tropc.ir.operations import Value
 
 _NO_REDUCTION = "`reduction` is `none`"
+_STEPS_PER_INDEX = 16  # to check it, and to look for even spacing
 
 
 def _from_start(node: Node, x: Value, axis: int, indices: np.ndarray) -> np.ndarray:
+    node.spend(steps=_STEPS_PER_INDEX * indices.size)
     extent = x.shape[axis]
     outside = indices[(indices < -extent) | (indices >= extent)]
     if outside.size:
@@ -101,6 +103,7 @@ def _pick_at_run_time(node: Node, x: Value, tuples: Value, shared: int) -> Value
             coordinates = node.array(np.indices(picks, sparse=True)[axis], np.int64)
         else:
             coordinates = node.gather(tuples, node.array(axis - shared, np.int64), len(picks))
+        node.spend(memory=INDEX_BYTES * indexed[axis])
         table = np.arange(indexed[axis]) * math.prod(indexed[axis + 1 :])
         return node.gather(node.array(table, np.int32), coordinates, 0)
 

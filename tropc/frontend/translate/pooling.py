@@ -13,11 +13,12 @@ from tropc.frontend.translate.windows import WINDOW_ATTRIBUTES, Window, read_win
 from tropc.ir.operations import Value, identity_of
 
 _ATTRIBUTES = {**WINDOW_ATTRIBUTES, "ceil_mode": Attribute.INT}
+_STEPS_PER_COUNT = 16
 
 
 def _windows(node: Node) -> list[Window]:
     extents = node.tensor(0, least_rank=3).shape[2:]
-    return read_windows(node, extents, sizes(node, "kernel_shape", len(extents), 1))
+    return read_windows(node, extents, sizes(node, "kernel_shape", len(extents), 1), crops=True)
 
 
 def _last_axes(x: Value, count: int) -> range:
@@ -29,7 +30,7 @@ def _indices(node: Node, windows: Sequence[Window], taps: Value, largest: Value)
     batch, channels, *extents = node.tensor(0).shape
     area, units = math.prod(extents), [1] * len(extents)
     node.check_size(node.tensor(0).shape, "the input")
-    node.spend(memory=INDEX_BYTES * math.prod(node.tensor(0).shape[2:]))
+    node.spend(memory=INDEX_BYTES * (area + batch * channels))
     # Padding gets the highest position, so that it never wins a tie.
     positions = slide(node, node.array(np.arange(area).reshape(extents), np.int32), windows, area - 1, 0)
     extreme = node.reshape(largest, [*largest.shape, *units])
@@ -56,7 +57,7 @@ def _tap_counts(window: Window, with_pads: bool) -> np.ndarray:
     starts = np.arange(window.positions) * window.stride
     first, stop = (np.clip(-((starts - edge) // window.dilation), 0, window.size) for edge in (low, high))
     counts = stop - first
-    return counts[:1] if np.ptp(counts) == 0 else counts
+    return (counts[:1] if np.ptp(counts) == 0 else counts).astype(np.float32)
 
 
 @operator(
@@ -77,8 +78,10 @@ def average_pool(node: Node) -> Value:
         )
     taps = slide(node, node.tensor(0), windows, 0.0)
     total = node.reduce(taps, "sum", _last_axes(taps, len(windows)))
-    node.spend(memory=INDEX_BYTES * math.prod(window.positions for window in windows))
+    positions = sum(window.positions for window in windows)
+    node.spend(steps=_STEPS_PER_COUNT * positions, scratch=4 * INDEX_BYTES * positions)
     counts = [_tap_counts(window, with_pads) for window in windows]
+    node.spend(memory=total.dtype.itemsize * math.prod(map(len, counts)))
     return node.elementwise(divide(X, Y), total, node.array(reduce(np.multiply.outer, counts)))
 
 

@@ -12,10 +12,13 @@ from itertools import groupby
 
 import numpy as np
 
+from tropc.frontend.limits import TURN_STEPS
 from tropc.frontend.node import FLOATS, Attribute, Node, operator
 from tropc.frontend.translate.convolutions import LIMITS, add_bias, convolve, read_operands
 from tropc.frontend.translate.windows import WINDOW_ATTRIBUTES, Window, share_padding, sizes, stated_pads
 from tropc.ir.operations import Value
+
+_TURNS_PER_BLOCK = 16  # each block is several operations
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,9 @@ def conv_transpose(node: Node) -> Value:
     x, w, bias = read_operands(node, transposed=True)
     geometry = list(_read_axes(node, x.shape[2:], w.shape[2:]))
     node.check_size([x.shape[0], w.shape[1], *(length for *_, length in geometry)])
+    node.spend(steps=sum(min(w.stride, length) * (TURN_STEPS + w.size) for w, _, length in geometry))
     axes = [list(_phases(*axis)) for axis in geometry]
+    node.spend(steps=math.prod(map(len, axes)) * _TURNS_PER_BLOCK * TURN_STEPS)
 
     def joined(chosen: Sequence[_Phases]) -> Value:
         if len(chosen) == len(axes):

@@ -25,6 +25,7 @@ class Window:
     dilation: int = 1
     pads: tuple[int, int] = (0, 0)
     rounds_up: bool = False
+    skipped: int = 0  # inputs before the first window, which `extent` leaves out
 
     @property
     def span(self) -> int:
@@ -72,7 +73,10 @@ def share_padding(node: Node, total: int) -> tuple[int, int]:
     return before, total - before
 
 
-def read_windows(node: Node, extents: Sequence[int], kernel: Sequence[int]) -> list[Window]:
+def read_windows(
+    node: Node, extents: Sequence[int], kernel: Sequence[int], *, crops: bool = False
+) -> list[Window]:
+    """With a long stride, SAME asks for negative padding. Pooling `crops` then, and convolution does not."""
     rank = len(extents)
     pads, rounds_up = stated_pads(node, rank), bool(node.attribute("ceil_mode"))
     geometry = zip(
@@ -82,7 +86,8 @@ def read_windows(node: Node, extents: Sequence[int], kernel: Sequence[int]) -> l
     for axis, (extent, size, stride, dilation) in enumerate(geometry):
         same_reach = (extent - 1) // stride * stride + Window(extent, size, stride, dilation).span
         pad = share_padding(node, same_reach - extent) if pads is None else pads[axis]
-        windows.append(Window(extent, size, stride, dilation, pad, rounds_up))
+        skipped = max(0, extent - same_reach) // 2 if crops and pads is None else 0
+        windows.append(Window(extent - skipped, size, stride, dilation, pad, rounds_up, skipped))
     if min(window.positions for window in windows) < 1:
         spans, padded = [w.span for w in windows], [w.padded for w in windows]
         node.refuse(f"the window {spans} is larger than the padded input {padded}")
@@ -98,4 +103,5 @@ def slide(node: Node, x: Value, windows: Sequence[Window], padding: float, first
     shape = [sliding[axis].positions if axis in sliding else x.shape[axis] for axis in axes]
     steps = [(axis, sliding[axis].stride if axis in sliding else 1) for axis in axes]
     taps = [(axis, window.dilation) for axis, window in sliding.items()]
-    return node.restride(padded, [*shape, *(w.size for w in windows)], [0] * len(axes), steps + taps)
+    starts = [sliding[axis].skipped if axis in sliding else 0 for axis in axes]
+    return node.restride(padded, [*shape, *(w.size for w in windows)], starts, steps + taps)
