@@ -6,6 +6,7 @@ The images are scikit-learn's copy of the UCI optical digits (E. Alpaydin and C.
 """
 
 import argparse
+import math
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,7 @@ from tropc.nn import TropicalConv2d
 from tropc.runtime import load
 
 EPOCHS = 40
+ROUND_SECONDS = 0.02
 Classifier = Callable[[np.ndarray], np.ndarray]
 
 
@@ -80,8 +82,8 @@ def onnxruntime_classifier(path: Path) -> Classifier:
 
 def microseconds(classify: Classifier, images: np.ndarray) -> str:
     timer = timeit.Timer(lambda: classify(images))
-    calls, _ = timer.autorange()
-    return f"{min(timer.repeat(3, calls)) / calls / len(images) * 1e6:,.1f} µs"
+    calls = math.ceil(ROUND_SECONDS / min(timer.repeat(2, 1)))
+    return f"{min(timer.repeat(5, calls)) / calls / len(images) * 1e6:,.1f} µs"
 
 
 def compile_without_multiplies(

@@ -1,6 +1,7 @@
 """The main job from end to end, and the model that the README uses."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -43,8 +44,10 @@ def test_the_readmes_model_reads_mnist(tmp_path):
     assert tropc.verify(tmp_path, EXAMPLES / "mnist.onnx").passed
 
 
-def test_the_cspnn_example_fits_draws_and_compiles(tmp_path):
-    printed = subprocess.check_output([sys.executable, EXAMPLES / "cspnn.py", tmp_path], text=True)
+def test_the_cspnn_example_fits_draws_and_compiles(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["cspnn.py", str(tmp_path)])
+    runpy.run_path(str(EXAMPLES / "cspnn.py"), run_name="__main__")
+    printed = capsys.readouterr().out
     linear, tropical = re.findall(r"(\d+\.\d)% right, with ([\d,]+) multiplies", printed)
     assert float(linear[0]) > 96 and float(tropical[0]) > 85
     assert (linear[1], tropical[1]) == ("6,400", "0")

@@ -58,26 +58,38 @@ def test_every_limit_has_kernels_that_do_nothing_else(folder):
     assert {kernel["kind"] for kernel in kernels} == {"fp32", "int32", "int16"}
 
 
+@pytest.fixture
+def sanitizer_script(tmp_path, monkeypatch):
+    """Makes a shell script stand for compute-sanitizer."""
+
+    def install(script):
+        (tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "compute-sanitizer").chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    return install
+
+
+def test_the_sanitized_program_runs_its_cases_from_the_smallest(folder, sanitizer_script, monkeypatch):
+    skip_options = f'while [ "$1" != "{sys.executable}" ]; do shift; done'
+    sanitizer_script(f"{skip_options}\n\"$@\" && echo '========= ERROR SUMMARY: 0 errors'")
+    monkeypatch.chdir(Path(__file__).parents[1])
+    result = sanitizer.sanitize("memcheck", [folder / "L5", folder / "gather"], "emulator", 600)
+    assert result.ran == ["gather", "L5 at 1", "L5 at 3", "L5 at 13", "L5 at 64"]
+    assert not result.problems
+
+
 @pytest.mark.parametrize(
     ("ending", "passes"),
     [
-        ("echo '========= ERROR SUMMARY: 0 errors'", True),
         ("echo '========= RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)'", True),
         ("echo '========= RACECHECK SUMMARY: 1 hazard displayed (0 errors, 1 warning)'", False),
         ("echo '========= ERROR SUMMARY: 10 errors'; exit 1", False),
     ],
 )
-def test_the_sanitizers_verdict_is_read(folder, tmp_path, monkeypatch, ending, passes):
-    stand_in = tmp_path / "compute-sanitizer"
-    stand_in.write_text(
-        f'#!/bin/sh\nwhile [ "$1" != "{sys.executable}" ]; do shift; done\n"$@" || exit\n{ending}\n'
-    )
-    stand_in.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.chdir(Path(__file__).parents[1])
-    result = sanitizer.sanitize("memcheck", [folder / "L5", folder / "gather"], "emulator", 600)
-    assert result.ran == ["gather", "L5 at 1", "L5 at 3", "L5 at 13", "L5 at 64"]
-    assert (not result.problems) == passes
+def test_the_sanitizers_verdict_is_read(sanitizer_script, ending, passes):
+    sanitizer_script(f"echo running gather; {ending}")
+    assert (not sanitizer.sanitize("racecheck", [], "emulator", 600).problems) == passes
 
 
 @pytest.mark.parametrize(
