@@ -56,8 +56,7 @@ def run_reference(path: Path, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarr
 
 def run_compiled(path: Path, inputs: Sequence[np.ndarray], target: str = "native") -> Sequence[np.ndarray]:
     tropc.compile(path, target, output=path.with_suffix(""))
-    outputs = load(path.with_suffix(""))(*inputs)
-    return outputs if isinstance(outputs, tuple) else [outputs]
+    return load(path.with_suffix("")).run(inputs)
 
 
 @cache

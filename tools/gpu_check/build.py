@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import shutil
 import sys
-import tempfile
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -18,13 +17,12 @@ import onnx
 from tools.gpu_check.benchmarks import BENCHMARKS, Benchmark
 from tools.gpu_check.cases import BUNDLE, is_selected, write_arrays
 from tools.gpu_check.limit_kernels import write_limit_kernels
-from tools.gpu_check.recipes import RECIPES, with_symbolic_batch
+from tools.gpu_check.recipes import RECIPES, graph_of, with_symbolic_batch
 from tropc.backends.selection import cuda_target
 from tropc.backends.targets import GpuTarget
 from tropc.compiler import write_bundle
 from tropc.ir.graph import Graph
 from tropc.ir.operations import Contraction, Convolution, Value, identity_of
-from tropc.pipeline import load_graph
 
 _MOST_BYTES = 50_000_000
 
@@ -32,14 +30,6 @@ _MOST_BYTES = 50_000_000
 def _benchmark_model(benchmark: Benchmark) -> onnx.ModelProto:
     model = benchmark.workload.onnx()
     return with_symbolic_batch(model) if benchmark.is_batched else model
-
-
-def _graph_of(model: onnx.ModelProto | Graph) -> Graph:
-    if isinstance(model, Graph):
-        return model
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(model, Path(folder, "net.onnx"))
-        return load_graph(Path(folder, "net.onnx"))
 
 
 def _in_integers(graph: Graph, benchmark: Benchmark) -> Graph:
@@ -62,14 +52,14 @@ def _build_case(case: Path, target: GpuTarget) -> float:
     shutil.rmtree(case, ignore_errors=True)
     case.mkdir()
     if benchmark := BENCHMARKS.get(case.name):
-        graph = _graph_of(_benchmark_model(benchmark))
+        graph = graph_of(_benchmark_model(benchmark))
         graph = graph if benchmark.dtype == "float32" else _in_integers(graph, benchmark)
         write_bundle(graph, "net", target, case / BUNDLE)
         write_arrays(case, constants=benchmark.constants())
     else:
         recipe = RECIPES[case.name]()
         target = replace(target, images=recipe.images or target.images)
-        write_bundle(_graph_of(recipe.model), "net", target, case / BUNDLE)
+        write_bundle(graph_of(recipe.model), "net", target, case / BUNDLE)
         write_arrays(case, recipe.trials)
     return time.perf_counter() - start
 

@@ -26,7 +26,7 @@ from tropc.precision.options import Numerics
 _DEPLOYED = Path(__file__).parents[3] / "shared/models/deployed"
 _LAYERS_PER_MODEL, _MOST_VALUES_PER_LAYER = 6, 12_000
 _SPOILERS = (([np.inf], 0.3), ([-np.inf], 0.3), ([np.nan], 0), ([np.inf, -np.inf, np.nan], 0.01))
-_IMAGE = (3, 96, 96)
+_IMAGE, _INPUT_RANGE = (3, 96, 96), (-4.0, 4.0)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,14 @@ def with_symbolic_batch(model: onnx.ModelProto) -> onnx.ModelProto:
         for axis in port.type.tensor_type.shape.dim[:1]:
             axis.dim_param = "N"
     return model
+
+
+def graph_of(model: onnx.ModelProto | Graph, precision: str = "fp32", *, mul_free: bool = False) -> Graph:
+    if isinstance(model, Graph):
+        return model
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "net.onnx"))
+        return load_approximated(path, None, Numerics(precision, None, _INPUT_RANGE, mul_free))[0]
 
 
 def _random_layers(draw: str, seed: int, *, batched: bool = False, source: str = "random_layers") -> Recipe:
@@ -101,21 +109,14 @@ def _random_graph(seed: int) -> Recipe:
     return _judged_by_onnxruntime(model, [x])
 
 
-def _approximated_graph(model: onnx.ModelProto, precision: str, *, mul_free: bool = False) -> Graph:
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(model, path := Path(folder, "net.onnx"))
-        return load_approximated(path, None, Numerics.of(precision, None, (-4, 4), mul_free))[0]
-
-
 def _half_layers(seed: int) -> Recipe:
     recipe = _random_layers("random_half_layer", seed, source="half_layers")
-    assert isinstance(recipe.model, onnx.ModelProto)
-    return replace(recipe, model=_approximated_graph(recipe.model, "fp16"))
+    return replace(recipe, model=graph_of(recipe.model, "fp16"))
 
 
 def _approximated(model: Callable[[], onnx.ModelProto], precision: str, *, mul_free: bool = False) -> Recipe:
     """Integers must match NumPy's to the bit. Float sums may be in another order."""
-    graph = _approximated_graph(with_symbolic_batch(model()), precision, mul_free=mul_free)
+    graph = graph_of(with_symbolic_batch(model()), precision, mul_free=mul_free)
     tolerances = (1e-5, 1e-3) if precision == "fp32" else ()
     samples = _normal(*graph.inputs[0].value.shape)
     return Recipe(
