@@ -9,6 +9,7 @@ from tests.formulas import IDENTITIES
 from tests.random_graphs import random_graph
 from tests.random_layers import pick, random_conv, random_matmul, side_by_side
 from tropc.ir.reference import run_graph
+from tropc.passes import share_literals
 from tropc.pipeline import load_approximated, load_graph
 from tropc.precision import choice
 from tropc.precision.options import Numerics
@@ -75,6 +76,22 @@ def test_random_graphs(save, load, options, random, tmp_path):
     manifest = tropc.compile(path, output=tmp_path / "net", **settings, **options)
     assert manifest.multiplication_free or not mul_free
     check(path, load(tmp_path / "net"), random, precision, mul_free)
+
+
+@ONCE
+@pytest.mark.parametrize("options", ["native", "arm"], indirect=True)
+def test_the_layers_of_a_stack_share_kernels_whatever_their_ranges(
+    save, load, options, random, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(share_literals, "_LEAST_KERNELS", 2)
+    depth, layer = 6, 'ai.tropc.TropicalConv <window="max", channel="min", pads=[1,1,1,1]>'
+    body = "  ".join(f"x{n + 1} = {layer} (x{n}, w{n})" for n in range(depth))
+    weights = {f"w{n}": models.normal(2, 2, 3, 3, seed=n) / 50 for n in range(depth)}
+    path = save(models.parse(f"g (float[1,2,3,3] x0) => (float[1,2,3,3] x{depth}) {{ {body} }}", **weights))
+    settings = {"precision": "int16", "input_range": (-LIMIT, LIMIT)}
+    manifest = tropc.compile(path, output=tmp_path / "net", **settings, **options)
+    assert len({tuple(layer["kernels"]) for layer in manifest.layers[1:-1]}) == 1
+    check(path, load(tmp_path / "net"), random, "int16", False)
 
 
 MIXED = """

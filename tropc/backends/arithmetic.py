@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def _wrapping(unit: VectorUnit, operation: Callable[[Expr, Expr], Expr], a: Vect
     return _fenced(a.apply(widened, b), unit)  # or a + a + a would become a multiply
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
     """What differs between code generators."""
 
@@ -117,6 +117,7 @@ def _on_vectors(function: Callable[..., Vector]) -> Callable[..., Vector]:
     return typed
 
 
+@cache
 def _functions(dialect: Dialect) -> dict[str, Callable[..., Vector]]:
     table: dict[str, Callable[..., Vector]] = {
         **dialect.on_floats,
@@ -177,6 +178,7 @@ def _cast(unit: VectorUnit, a: Vector, dtype: str) -> Vector:
     return narrow_words.long_to_float(a) if dtype == "float32" else narrow_words.float_to_long(a, dtype)
 
 
+@cache
 def _llvm_dialect(unit: VectorUnit) -> Dialect:
     on_floats: dict[str, Callable[..., Vector]] = {
         "maximum": partial(float_order.extremum, "maximum", unit),

@@ -23,6 +23,7 @@ from tropc.passes.pack_constants import Constants, pack_constants
 from tropc.passes.partition import Sharing, partition
 from tropc.passes.plan_memory import Arena, plan_memory
 from tropc.passes.sample_blocks import BLOCK, MOST_GROWTH, in_blocks
+from tropc.passes.share_literals import share_literals
 from tropc.passes.stencil_work import stencil_windows
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
@@ -93,12 +94,18 @@ class _Lowered:
 
 def _packed(encoded: Graph, target: Target) -> tuple[Program, Constants]:
     """With blocks of samples, if they pay, and find most of their weights already packed."""
-    program = lower(encoded, target.unit)
+
+    def lowered(graph: Graph, like: Program | None = None) -> Program:
+        program = lower(graph, target.unit, like)
+        # A microcontroller has no registers to spare for what would be loaded.
+        return program if target.unit.core else share_literals(program)
+
+    program = lowered(encoded)
     plain = pack_constants(program)
     block = None if target.unit.core or target.misaligned_tensors == "copied" else in_blocks(encoded)
     if block is None:
         return plain
-    both = pack_constants(replace(program, block=lower(block, target.unit, like=program)))
+    both = pack_constants(replace(program, block=lowered(block, like=program)))
     return both if len(both[1].block) <= MOST_GROWTH * len(plain[1].block) else plain
 
 

@@ -16,6 +16,10 @@ from tropc.backends import tir
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 
 
+def _is_register(memory: TirBuffer) -> bool:
+    return bool(memory.ty.storage_scope == "local")
+
+
 def _walk(loop: Stmt) -> Stmt:
     if loop.kind != tirx.ForKind.SERIAL:
         return loop
@@ -32,20 +36,23 @@ def _walk(loop: Stmt) -> Stmt:
             walkers[memory, stride] = moved
         return walkers[memory, stride]
 
-    def rebased(memory: TirBuffer, index: Expr) -> tuple[TirBuffer, list[Expr]]:
+    def rebased(memory: TirBuffer, index: Expr) -> tuple[TirBuffer, list[Expr]] | None:
         is_ramp = isinstance(index, tirx.Ramp)
-        if memory.scope() == "local" or (not is_ramp and tir.lanes_of(index) > 1):  # registers, or a gather
-            return memory, [index]
+        if not is_ramp and tir.lanes_of(index) > 1:  # a gather
+            return None
         stride, rest = tvm.sym.detect_linear_equation(index.base if is_ramp else index, [loop.loop_var])
-        rest = tirx.Ramp(rest, index.stride, index.lanes) if is_ramp else rest
-        return (walker(memory, int(stride)), [rest]) if int(stride) else (memory, [index])
+        if not int(stride):
+            return None
+        return walker(memory, int(stride)), [tirx.Ramp(rest, index.stride, index.lanes) if is_ramp else rest]
 
+    # Most accesses are to registers, and each is visited once for every loop around it.
     def on_load(node: Expr) -> Expr:
-        return tirx.BufferLoad(*rebased(node.source, node.indices[0]))
+        moved = None if _is_register(node.source) else rebased(node.source, node.indices[0])
+        return tirx.BufferLoad(*moved) if moved else node
 
     def on_store(node: Stmt) -> Stmt:
-        memory, indices = rebased(node.buffer, node.indices[0])
-        return tirx.BufferStore(memory, node.value, indices)
+        moved = None if _is_register(node.buffer) else rebased(node.buffer, node.indices[0])
+        return tirx.BufferStore(moved[0], node.value, moved[1]) if moved else node
 
     body = tvm_ffi.structural_map(loop.body, [(tvm.ir.TensorLoad, on_load), (tirx.BufferStore, on_store)])
     if not walkers:

@@ -1,23 +1,8 @@
 """Name the kernels of a program. Those that differ only in where their pointers point share a function."""
 
-from dataclasses import replace
-
 from tropc.backends.targets import InstructionSet
 from tropc.ir.program import Kernel, Nest, Part, Program, kernels_of
 from tropc.ir.stencil import Stencil
-from tropc.ir.view import Buffer, Storage, View
-
-
-def _on_parameters(kernel: Kernel) -> Kernel:
-    """The kernel as its function sees it: numbered buffers, and offsets from its pointers."""
-    origins = kernel.buffers
-    parameters = {buffer: Buffer(index, Storage.ARENA, buffer.dtype) for index, buffer in enumerate(origins)}
-
-    def relative(view: View) -> View:
-        return replace(view, buffer=parameters[view.buffer], offset=view.offset - origins[view.buffer])
-
-    parts = tuple(part.with_views(list(map(relative, part.views))) for part in kernel.parts)
-    return Kernel(parts, kernel.reports_to and "any", tasks=kernel.tasks)
 
 
 def _is_fast_tropical(part: Part) -> bool:
@@ -40,7 +25,7 @@ class Symbols:
         # Compared as text, because NaN is unequal to itself and -0.0 equals 0.0.
         by_text: dict[str, int] = {}
         for kernel in kernels_of(program.steps):
-            function = _on_parameters(kernel)
+            function = kernel.on_parameters()
             self._numbers[id(kernel)] = number = by_text.setdefault(repr(function), len(by_text))
             self._functions[number] = function
 

@@ -142,12 +142,12 @@ class Block:
 
     def local(self, size: int, dtype: str) -> TirBuffer:
         """A small array. Indexed by constants alone, it ends up in registers."""
-        buffer = tirx.decl_buffer((size,), dtype, "local", scope="local")
+        buffer = tirx.decl_buffer((size,), dtype, "local", scope="local", layout=None)
         self.add(tirx.AllocBuffer(buffer))
         return buffer
 
     def memory_at(self, pointer: Expr) -> TirBuffer:
-        buffer = tirx.decl_buffer((_UNBOUNDED,), pointer.ty.element_type.dtype, "memory")
+        buffer = tirx.decl_buffer((_UNBOUNDED,), pointer.ty.element_type.dtype, "memory", layout=None)
         self.add(tirx.DeclBuffer(buffer, data=pointer))
         return buffer
 

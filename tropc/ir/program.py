@@ -14,7 +14,7 @@ from tropc.ir.expression import IDENTITY, Expression, has_multiply
 from tropc.ir.fold import Fold
 from tropc.ir.operations import FLOAT16, FLOAT32, INT32, Arithmetic, Reducer, Shape
 from tropc.ir.stencil import Stencil
-from tropc.ir.view import Buffer, View, coalesce
+from tropc.ir.view import Buffer, Storage, View, coalesce
 
 Rewrite = Callable[[View], View]
 # A kernel that threads share is told which stretch of its work to do, out of 2 ** LOOP_BITS.
@@ -243,6 +243,17 @@ class Kernel:
     def multiplies(self) -> bool:
         return any(part.multiplies for part in self.parts)
 
+    def on_parameters(self) -> "Kernel":
+        """As its function sees it: numbered buffers, and offsets from its pointers."""
+        origins = self.buffers
+        parameters = {buffer: Buffer(n, Storage.ARENA, buffer.dtype) for n, buffer in enumerate(origins)}
+
+        def relative(view: View) -> View:
+            return View(parameters[view.buffer], view.shape, view.strides, view.offset - origins[view.buffer])
+
+        parts = tuple(part.with_views(list(map(relative, part.views))) for part in self.parts)
+        return Kernel(parts, self.reports_to and "any", tasks=self.tasks)
+
 
 @dataclass(frozen=True)
 class Guard:
@@ -316,3 +327,10 @@ class Program:
     @property
     def steps(self) -> list[Step]:
         return [step for layer in self.all_layers for step in layer.steps]
+
+    def with_layers(self, change: Callable[[Layer], Layer]) -> "Program":
+        """Change `all_layers`, in their order."""
+        layers, closing = tuple(map(change, self.layers)), change(self.closing)
+        return replace(
+            self, layers=layers, closing=closing, block=self.block and self.block.with_layers(change)
+        )

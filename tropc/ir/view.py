@@ -96,10 +96,11 @@ class View:
 
     def with_axes(self, start: int, stop: int, shape: Sequence[int], strides: Sequence[int]) -> "View":
         """Replace the axes from `start` up to `stop`."""
-        return replace(
-            self,
-            shape=(*self.shape[:start], *shape, *self.shape[stop:]),
-            strides=(*self.strides[:start], *strides, *self.strides[stop:]),
+        return View(
+            self.buffer,
+            (*self.shape[:start], *shape, *self.shape[stop:]),
+            (*self.strides[:start], *strides, *self.strides[stop:]),
+            self.offset,
         )
 
     def permute(self, order: Sequence[int]) -> "View":
@@ -107,7 +108,7 @@ class View:
         return self.with_axes(0, self.rank, [self.shape[a] for a in order], [self.strides[a] for a in order])
 
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> "View":
-        moved = replace(self, offset=self.offset + start * self.strides[axis])
+        moved = View(self.buffer, self.shape, self.strides, self.offset + start * self.strides[axis])
         return moved.with_axes(axis, axis + 1, [count], [self.strides[axis] * step])
 
     def restride(

@@ -43,11 +43,7 @@ def pack_constants(program: Program) -> tuple[Program, Constants]:
     def without_folded(layer: Layer) -> Layer:
         return replace(layer, steps=tuple(step for step in layer.steps if not _fold(step, contents)))
 
-    def folded(program: Program) -> Program:
-        layers = tuple(map(without_folded, program.layers))
-        return replace(program, layers=layers, block=program.block and folded(program.block))
-
-    program = folded(program)
+    program = program.with_layers(without_folded)
     block, offsets, by_content = bytearray(), {}, dict[bytes, int]()
     for kernel in kernels_of(program.steps):
         for buffer in kernel.buffers:
