@@ -3,6 +3,9 @@
 Most run in the IR's reference, which `backends/test_integers.py` ties to every target bit for bit.
 """
 
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -15,14 +18,16 @@ from tests.models import normal, parse
 from tropc.cli import output
 from tropc.ir.builder import Builder
 from tropc.ir.counts import multiplies
-from tropc.ir.expression import evaluate
+from tropc.ir.expression import Operand, evaluate
 from tropc.ir.graph import Graph, Port
 from tropc.ir.operations import FLOAT32, INT32, Contraction, Value
+from tropc.ir.powers import FORMS
 from tropc.ir.reference import run_graph
 from tropc.nn import CSPNN, CSPNNClassifier, power_of_two_weights
 from tropc.passes.fixed_point.formats import WIDE_LIMIT, Format, rescaling
 from tropc.passes.mul_free import floats
 from tropc.pipeline import load_approximated, load_graph
+from tropc.precision import choice
 from tropc.precision.options import Numerics
 from tropc.runtime import load
 from tropc.runtime.manifest import read_manifest
@@ -290,6 +295,33 @@ def test_the_summary_says_where_inputs_are_clamped(build, capsys):
     manifest = read_manifest(build(model, precision="int16", input_range="-1:1"))
     output.show(manifest.as_json() | {"bundle": "net"}, output.compiled, json=False)
     assert "Scaled for x from 0 to 1." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_shifts_and_adds_give_every_sum_of_powers_exactly(form):
+    form, x = replace(form, reach=5), np.int32(-77)
+    terms = np.array(list(product(np.outer([1, -1], 2 ** np.arange(6)).ravel(), repeat=form.terms)))
+    if form.alternating:
+        terms = terms[(terms[:, 1:] * terms[:, :-1] < 0).all(1)]
+    weights = terms.sum(1)
+    codes = form.codes(form.nearest(weights))
+    for stored in (codes, form.narrowed(codes)):
+        expression = form.integer_product(Operand(0), Operand(1), 8 * stored.itemsize)
+        got = evaluate(expression, [x << form.reach, stored.astype(INT32)]) - form.excess(codes)
+        np.testing.assert_array_equal(got, x * weights)
+
+
+def test_a_deep_model_has_its_layers_tried_in_runs(save, monkeypatch):
+    """Only the last layer needs the low bits of its input."""
+    monkeypatch.setattr(choice, "_TRIED_LAYERS", 1)
+    monkeypatch.setattr(choice, "_FEWEST_TRIALS", 2)
+    layer = 'ai.tropc.TropicalConv <window="max", channel="max">'
+    text = f"""g (float[1,2,4,4] x) => (float[1,2,4,4] y) {{
+        a = {layer} (x, w)  b = {layer} (a, w)  c = {layer} (b, w, offset)  y = {layer} (c, w, back) }}"""
+    path = save(parse(text, w=normal(2, 2, 1, 1), offset=np.full(2, 900, "f"), back=np.full(2, -900, "f")))
+    graph, _ = approximated(path, "int8", normal(8, 2, 4, 4))
+    types = [op.x.dtype.name for op in graph.operations if isinstance(op, Contraction)]
+    assert types == ["int8", "int8", "int8", "int16"]
 
 
 def test_a_layer_that_would_lose_too_much_stays_at_int16(build, capsys):

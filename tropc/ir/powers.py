@@ -1,7 +1,7 @@
 """Weights that are sums of a few signed powers of two, so that a product is a few shifts and adds.
 
 Kernels read such a weight as one int32, its *code*. Term t has a right shift in the five bits from 5t up, and
-its sign in bit 31 - t. Shifts go right because SSE2 can only shift each lane left by multiplying.
+the signs go from bit 31 down. Shifts go right because SSE2 can only shift each lane left by multiplying.
 """
 
 from collections.abc import Iterator
@@ -30,9 +30,14 @@ class Powers:
     reach: int = FLOAT_REACH
 
     @property
+    def leading_terms(self) -> int:
+        """Those that share the first sign. Of any three terms, two have the same, which saves applying it."""
+        return self.terms if self.alternating else 2 if self.terms > 2 else 1
+
+    @property
     def fields(self) -> int:
         """Shifts and signs in a code."""
-        return self.terms + (1 if self.alternating else self.terms)
+        return 2 * self.terms - self.leading_terms + 1
 
     def nearest(self, weights: np.ndarray) -> np.ndarray:
         values, _ = _levels(self)
@@ -88,8 +93,8 @@ class Powers:
         return -1 if self.alternating and term % 2 else 1
 
     def _signer(self, term: int) -> int:
-        """The term whose sign bit it takes."""
-        return 0 if self.alternating else term
+        """Which of the sign bits it takes."""
+        return max(0, term - self.leading_terms + 1)
 
     def _decoded(self, code: Expression, bits: int = 32) -> Iterator[tuple[Expression, Expression]]:
         """For each term: its shift, and a word that has its sign."""
@@ -105,16 +110,16 @@ def _levels(form: Powers) -> tuple[np.ndarray, np.ndarray]:
     values = codes = sizes = np.zeros(1, np.int64)
     for term in range(form.terms):
         new_values, new_codes = form._polarity(term) << (form.reach - shifts), shifts << _SHIFT_BITS * term
-        if not form.alternating:
+        if term >= form.leading_terms:
             new_values, new_codes = (
                 np.r_[new_values, -new_values],
-                np.r_[new_codes, new_codes | 1 << 31 - term],
+                np.r_[new_codes, new_codes | 1 << 31 - form._signer(term)],
             )
         values, codes, sizes = (
             np.add.outer(*pair).ravel()
             for pair in ((values, new_values), (codes, new_codes), (sizes, np.abs(new_values)))
         )
-        if form.alternating and term == form.terms - 1:
+        if term == form.leading_terms - 1:
             values, codes, sizes = np.r_[values, -values], np.r_[codes, codes | 1 << 31], np.r_[sizes, sizes]
         order = np.lexsort((sizes, values))
         first = order[np.unique(values[order], return_index=True)[1]]

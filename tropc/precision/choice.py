@@ -1,5 +1,6 @@
 """Give each contraction its cheap setting, or its accurate one where that is measured to matter."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -45,14 +46,16 @@ _CHEAP_FORMS = {"int16": COARSE, "int8": Powers(2)}
 _USELESS = 0.1
 # (samples, operations in all): how much NumPy runs for the ranges and the report, and for one trial.
 _CALIBRATION, _RANDOM, _TRIAL = (2048, 4e10), (32, 2e9), (512, 2e9)
+# A trial runs every layer. So in a deep model, neighbours are tried together, within this many layers in all.
+_TRIED_LAYERS, _FEWEST_TRIALS = 64 * 64, 8
 
 
 def _affordable(graph: Graph, budget: tuple[int, float]) -> int:
     return int(np.clip(budget[1] / (1 + sum(count(graph.operations).values())), VERIFIED_SAMPLES, budget[0]))
 
 
-def _spread(samples: Sequence[Sample], most: int) -> list[Sample]:
-    return [samples[index] for index in np.unique(np.linspace(0, len(samples) - 1, most, dtype=int))]
+def _spread(count: int, most: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, most, dtype=int))
 
 
 def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -> list[Range | None]:
@@ -94,8 +97,18 @@ def _input_ranges(graph: Graph, numerics: Numerics, samples: Sequence[Sample]) -
 
 
 class _Search:
-    def __init__(self, graph: Graph, numerics: Numerics, ranges: Ranges, samples: Sequence[Sample]) -> None:
-        self._graph, self._numerics, self._ranges, self._samples = graph, numerics, ranges, samples
+    def __init__(
+        self,
+        graph: Graph,
+        numerics: Numerics,
+        ranges: Ranges,
+        samples: Sequence[Sample],
+        expected: Sequence[np.ndarray],
+    ) -> None:
+        """`expected` are the model's outputs on the samples."""
+        self._graph, self._numerics, self._ranges = graph, numerics, ranges
+        tried = _spread(len(samples), _affordable(graph, _TRIAL))
+        self._samples, self._expected = [samples[n] for n in tried], [output[tried] for output in expected]
         self._cheap = Setting(
             np.dtype(numerics.precision), _CHEAP_FORMS[numerics.precision] if numerics.mul_free else None
         )
@@ -106,12 +119,10 @@ class _Search:
             for op in self._layers
             if self._cheap.dtype != INT16 or (numerics.mul_free and op.arithmetic.multiplies)
         ]
-        self._expected = outputs_on(graph, samples) if self._choices else []
 
     def built(self, cheap: Collection[Operation]) -> tuple[Graph, list[float]]:
-        settings: dict[Operation, Setting] = {
-            op: self._cheap if op in cheap else self._accurate for op in self._layers
-        }
+        settings: dict[Operation, Setting] = dict.fromkeys(self._layers, self._accurate)
+        settings |= dict.fromkeys(cheap, self._cheap)
         return fixed_point(self._graph, self._ranges, settings)
 
     def _errors(self, cheap: Collection[Operation]) -> list[Error]:
@@ -129,11 +140,13 @@ class _Search:
         def squared_error(cheap: Collection[Operation]) -> float:
             return sum(error.relative**2 for error in self._errors(cheap))
 
-        least = squared_error([])
-        order = sorted(
-            self._choices,
-            key=lambda op: (squared_error([op]) - least) / (op.output.size * op.channels * op.taps),
-        )
+        def cost(run: list[Contraction]) -> float:
+            return (squared_error(run) - least) / sum(op.output.size * op.channels * op.taps for op in run)
+
+        least, layers = squared_error([]), len(self._choices)
+        step = math.ceil(layers / max(_FEWEST_TRIALS, _TRIED_LAYERS // layers))
+        runs = sorted((self._choices[first : first + step] for first in range(0, layers, step)), key=cost)
+        order = [op for run in runs for op in run]
         return order[: bisect_left(range(1, len(order)), True, key=lambda n: self._loses_too_much(order[:n]))]
 
 
@@ -158,7 +171,7 @@ def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]
     given = [] if numerics.samples is None else list(given_samples(numerics.samples, tensors))
     input_ranges = _input_ranges(graph, numerics, given)
     random = list(islice(samples_within(tensors, input_ranges), _affordable(graph, _RANDOM)))
-    samples = _spread(given, _affordable(graph, _CALIBRATION)) if given else random
+    samples = [given[n] for n in _spread(len(given), _affordable(graph, _CALIBRATION))] if given else random
     try:
         expected = outputs_on(graph, samples)
     except IndexError as error:
@@ -171,7 +184,7 @@ def approximate(graph: Graph, numerics: Numerics) -> tuple[Graph, dict[str, Any]
     if numerics.is_integer:
         known = {port.value: ends for port, ends in zip(graph.inputs, input_ranges, strict=True) if ends}
         ranges = Ranges(intervals(graph, known), observed(graph, samples if given else []))
-        search = _Search(graph, numerics, ranges, _spread(samples, _affordable(graph, _TRIAL)))
+        search = _Search(graph, numerics, ranges, samples, expected)
         changed, bounds = search.built(search.cheap_layers())
     if numerics.mul_free:
         changed = without_multiplies(changed)
