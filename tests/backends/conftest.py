@@ -57,19 +57,30 @@ def arbitrary_gpu_plans(random, monkeypatch):
     return use
 
 
+@pytest.fixture
+def force(monkeypatch):
+    """Makes the compiler take any layout that `wanted` accepts, if there is one. By default, in slices."""
+
+    def force(wanted, random, *, sliced=True):
+        def choose(op, placement, unit, like=None):
+            candidates = list(layouts(op, placement, unit, like and like.panel_width))
+            candidates = list(filter(wanted, candidates)) or candidates[:1]
+            return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
+
+        monkeypatch.setattr(slicing, "best_layout", choose)
+        if sliced:
+            monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
+
+    return force
+
+
 @pytest.fixture(params=["cheapest", "arbitrary"])
-def any_plan(request, random, monkeypatch, arbitrary_gpu_plans):
+def any_plan(request, random, monkeypatch, arbitrary_gpu_plans, force):
     """Small layers are never sliced or shared, and favour few layouts. In half the runs, that changes."""
-
-    def arbitrary_layout(op, placement, unit, like=None):
-        candidates = list(layouts(op, placement, unit, like and like.panel_width))
-        return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
-
     if request.param == "arbitrary":
         arbitrary_gpu_plans()
         share_finely(monkeypatch)
-        monkeypatch.setattr(slicing, "best_layout", arbitrary_layout)
-        monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
+        force(lambda layout: True, random)
     return request.param
 
 

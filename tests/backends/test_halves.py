@@ -23,9 +23,7 @@ from tropc.backends.cuda import nvrtc, sass
 from tropc.backends.cuda.audit import audit_images, images_in
 from tropc.backends.targets import TARGETS
 from tropc.inspection import audit_bundle
-from tropc.passes import slicing
 from tropc.passes.layouts import direct
-from tropc.passes.layouts.choice import layouts
 from tropc.runtime import host, load
 
 ARM, CUDA = {"target": "arm", "cpu": "cortex-a76"}, {"target": "cuda", "cpu": "sm_90"}
@@ -47,12 +45,8 @@ def test_random_layers_match_numpy(build, options, any_plan, random):
 
 
 @pytest.mark.parametrize("random", SEEDS[::3], indirect=True)
-def test_random_stencils_match_numpy(build, random, monkeypatch):
-    def stencil_if_any(op, placement, unit, like=None):
-        candidates = layouts(op, placement, unit, like and like.panel_width)
-        return min(candidates, key=lambda layout: (layout.schedule != direct.SCHEDULE, layout.cycles))
-
-    monkeypatch.setattr(slicing, "best_layout", stencil_if_any)
+def test_random_stencils_match_numpy(build, random, force):
+    force(lambda layout: layout.stencils, random, sliced=False)
     cases = [HalfCase(**vars(random_stencil(random))) for _ in range(5)]
     box = {"x": models.normal(1, 2, 20, 37), "w": np.full((2, 1, 9, 11), 0.3, "f"), "b": None}
     attributes = {"window": "max", "channel": "max", "pads": [4, 5, 4, 5], "group": 2}

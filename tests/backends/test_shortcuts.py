@@ -1,8 +1,6 @@
 """Stencils, comparisons on bits and thin products, against the formulas. Which layers get them is tested in
 tests/passes/test_shortcuts.py."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -11,8 +9,6 @@ from tests.formulas import tropical_conv, tropical_matmul
 from tests.models import normal, parse
 from tests.random_layers import Case, random_stencil, side_by_side
 from tropc.ir.reference import run_graph
-from tropc.passes import slicing
-from tropc.passes.layouts.choice import layouts
 from tropc.pipeline import load_graph
 
 INF, NAN = np.inf, np.nan
@@ -21,22 +17,6 @@ CONV = "ai.tropc.TropicalConv"
 
 def on(*builds):
     return pytest.mark.parametrize("options", builds, indirect=True)
-
-
-@pytest.fixture
-def force(monkeypatch):
-    """Makes the compiler take, where there is one, a layout that `wanted` accepts, in several slices."""
-
-    def force(wanted, random):
-        def choose(op, placement, unit, like=None):
-            candidates = list(layouts(op, placement, unit, like and like.panel_width))
-            candidates = list(filter(wanted, candidates)) or candidates[:1]
-            return replace(candidates[random.integers(len(candidates))], cycles=random.lognormal(0, 3))
-
-        monkeypatch.setattr(slicing, "best_layout", choose)
-        monkeypatch.setattr(slicing, "_slice_bytes", lambda op: max(1, op.output.nbytes // 3))
-
-    return force
 
 
 @on("native", "avx2", "arm")

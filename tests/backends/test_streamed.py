@@ -8,20 +8,13 @@ from tests import formulas
 from tests.models import normal, parse
 from tests.random_transforms import SEMIRINGS, input_size, random_radices, random_weights, transform_model
 from tropc import TropcError, runtime
-from tropc.passes import slicing
 from tropc.passes.cspnn import rewrite
-from tropc.passes.layouts.choice import layouts
 
 
 @pytest.fixture
-def any_streamed_layout(random, monkeypatch):
+def any_streamed_layout(random, monkeypatch, force):
     """Small transforms would be collapsed, and favour few layouts."""
-
-    def arbitrary(op, placement, unit):
-        streamed = [layout for layout in layouts(op, placement, unit) if layout.streams]
-        return streamed[random.integers(len(streamed))]
-
-    monkeypatch.setattr(slicing, "best_layout", arbitrary)
+    force(lambda layout: layout.streams, random, sliced=False)
     monkeypatch.setattr(rewrite, "staged_cost", lambda transform: 0)
 
 
