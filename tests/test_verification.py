@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import tropc
 from tests import models
-from tropc import TropcError
+from tropc import TropcError, verification
+from tropc.frontend.oracle import Oracle
+from tropc.runtime.network import Network
 
 
 def with_changed_weight(model, name, index, change):
@@ -125,3 +127,72 @@ def test_a_pixel_that_rounds_by_a_hair_does_not_fail_a_right_bundle(build, save)
     result = tropc.verify(build(model), save(model))
     assert result.passed
     assert result.outputs[0].error <= 1
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Every bundle's first output passes through `change`, which works in place."""
+
+    def spoil(change, run=Network.run):
+        def spoilt(network, arrays):
+            outputs = run(network, arrays)
+            change(outputs[0])
+            return outputs
+
+        monkeypatch.setattr(Network, "run", spoilt)
+
+    return spoil
+
+
+def test_each_of_many_samples_keeps_its_own_tolerance(bundles, tropical_file, tmp_path, spoil):
+    samples = models.normal(300, 3, 13, 11)
+    samples[1:] *= 1e6
+    samples[7, 0, 0, 0] = np.nan
+    np.save(path := tmp_path / "samples.npy", samples)
+    result = tropc.verify(bundles["native"], tropical_file, inputs=path)
+    assert (result.passed, result.samples, result.outputs[0].values) == (True, 300, 3000)
+
+    spoil(lambda y: np.add.at(y, (0, 3), 0.01))
+    (output,) = tropc.verify(bundles["native"], tropical_file, inputs=path).outputs
+    assert (output.wrong, output.error) == (1, pytest.approx(0.01, rel=0.01))
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "int16", "input_range": (0, 1)}])
+def test_a_fault_that_only_a_large_batch_meets_is_found(build, save, spoil, options):
+    text = 'm (float[N,200] x) => (float[N,50] y) { y = ai.tropc.TropicalMatMul <reduce="max"> (x, w) }'
+    model = models.parse(text, w=models.normal(200, 50))
+    bundle = build(model, **options)
+    assert tropc.verify(bundle, save(model)).passed
+    spoil(lambda y: y[7:8].fill(0))
+    assert not tropc.verify(bundle, save(model)).passed
+
+
+def test_a_result_that_agrees_at_once_costs_one_run_of_the_model(build, save, monkeypatch):
+    model, runs, run = model_of("(float[40] x) => (float y)", "y = Neg (x)"), [], Oracle.run
+    monkeypatch.setattr(Oracle, "run", lambda *given, **named: runs.append(1) or run(*given, **named))
+    result = tropc.verify(build(model), save(model))
+    assert (result.passed, len(runs)) == (True, result.samples)
+
+
+def test_the_typical_magnitude_is_each_rows_median_above_zero():
+    rows = np.float32([[0, 0, 0, 0], [0, 5, 0, 0], [4, 0, 1, 0], [9, 2, 0, 3], [8, 1, 2, 4]])
+    assert verification._typical(rows).tolist() == [[0], [5], [2.5], [3], [3]]
+
+
+def test_the_evaluator_keeps_layers_of_different_kinds_apart():
+    body = """a = ai.tropc.TropicalConv <window="max", channel="sum"> (x, w, "", s)
+              y = ai.tropc.TropicalConv <window="min", channel="sum"> (a, w)"""
+    weights = {"w": np.float32([[[0, 1]]]), "s": np.float32([[2]])}
+    oracle = Oracle(model_of("(float[1,1,4] x) => (float y)", body, **weights))
+    (y,) = oracle.run({"x": np.float32([[[5, 1, 2, np.nan]]])}, non_finite=True)
+    np.testing.assert_array_equal(y, np.float32([[[7, np.nan]]]), strict=True)
+
+
+def test_an_operator_that_the_evaluator_misjudges_is_seen_inside_a_function():
+    model = model_of("(float[1,2,6,6] x) => (float y)", 'y = Resize (x, "", s)', s=np.float32([1, 1, 2, 2]))
+    model.functions.append(
+        helper.make_function("own", "Grow", ["x", "s"], ["y"], model.graph.node, model.opset_import)
+    )
+    model.graph.node[0].CopyFrom(helper.make_node("Grow", ["x", "s"], ["y"], domain="own"))
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    assert not Oracle(model).judges_infinities
