@@ -90,11 +90,14 @@ def test_a_nan_has_the_same_bits_on_armv7_whether_or_not_its_thread_meets_a_deno
     assert shared > 0
 
 
-def test_a_library_avoids_the_address_erratum_of_the_cortex_a53(tmp_path):
+@pytest.mark.parametrize(
+    "options", [shared_options("f.so", TARGETS["arm"]), ["-o", "f.so", "-static", "-ef"]]
+)
+def test_every_link_avoids_the_address_erratum_of_the_cortex_a53(tmp_path, options):
     code = ".balign 4096; .rept 1022; nop; .endr; adrp x0, word; ldr x1, [x1]; ldr x0, [x0, :lo12:word]; ret"
     (tmp_path / "f.s").write_text(f".type f, %function; f: {code}; .size f, . - f; .data; word: .quad 0\n")
     subprocess.run([require(COMPILERS["arm"]), "-c", "f.s"], cwd=tmp_path, check=True)
-    zig("ld.lld", *shared_options("f.so", TARGETS["arm"]), "f.o", folder=tmp_path)
+    zig("ld.lld", *options, "f.o", folder=tmp_path)
     audit = audit_library((tmp_path / "f.so").read_bytes())
     assert len(audit.functions["f"].callees) == 1
     assert audit.is_multiplication_free("f")

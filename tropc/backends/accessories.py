@@ -9,7 +9,7 @@ from pathlib import Path
 import tropc
 from tropc.backends.targets import GpuTarget, Target
 from tropc.runtime.threads import POOL_LIBRARY
-from tropc.runtime.toolchain import C_SOURCES, compile_c, erratum_options, zig
+from tropc.runtime.toolchain import C_SOURCES, compile_c, zig
 
 POOL_SOURCES = ("tropc_pool.c", "tropc_pool.h")
 LOADER = "tropc-runtime.zip"
@@ -42,7 +42,7 @@ def _pool_library(triple: str, page_size: int) -> bytes:
         compile_c(folder, str(C_SOURCES / POOL_SOURCES[0]), "pool.o", triple, freestanding=False)
         zig(
             *("ld.lld", "-shared", "-soname", POOL_LIBRARY, "--strip-all", "-z", "noexecstack"),
-            *("-z", f"max-page-size={page_size}", *erratum_options(triple), "pool.o", "-o", POOL_LIBRARY),
+            *("-z", f"max-page-size={page_size}", "pool.o", "-o", POOL_LIBRARY),
             folder=folder,
         )
         return (folder / POOL_LIBRARY).read_bytes()

@@ -37,12 +37,14 @@ def bundle_files(name: str) -> list[str]:
 @cache
 def templates_in(folder: str) -> jinja2.Environment:
     """`folder` is one of `tropc.runtime`."""
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tropc.runtime", folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.filters["c_string"] = c_string
+    return environment
 
 
 def c_string(text: str) -> str:
@@ -93,7 +95,6 @@ def render(
     """The text of each file in `templates`, which maps files to their templates."""
     input_ports, output_ports = _ports("input", inputs, 0), _ports("output", outputs, len(inputs))
     environment = templates_in("c")
-    environment.filters["c_string"] = c_string
     context = dict(
         values,
         name=name,

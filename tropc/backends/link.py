@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tropc.backends.targets import Target
-from tropc.runtime.toolchain import compile_c, erratum_options, zig
+from tropc.runtime.toolchain import compile_c, zig
 
 # TVM puts two weak half-float helpers in every object. In an app they would displace the system's own.
 _MERGE_SCRIPT = "SECTIONS { /DISCARD/ : { *(.text.tvm.fp16.conv) } }"
@@ -15,7 +15,6 @@ def shared_options(library: str, target: Target) -> list[str]:
     kinds = ("max", "common") if target.system == "android" else ("max",)
     pages = (f"-z{kind}-page-size={target.page_size}" for kind in kinds)
     return [
-        *erratum_options(target.triple),
         "-shared",
         "-Bsymbolic",
         "--no-undefined",

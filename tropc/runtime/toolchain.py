@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import pairwise
 from pathlib import Path
 
 from tropc.errors import TropcError
@@ -28,6 +29,19 @@ _STAND_INS = {
     "x86_64-linux-android": ["x86_64-linux-gnu"],
 }
 _LINKER_MACHINES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux", "armv7": "armelf_linux_eabi"}
+_ELF_MACHINE_AARCH64 = b"\xb7\0"
+
+
+def _erratum_options(arguments: Sequence[str], folder: Path) -> list[str]:
+    """An ADRP at the end of a page can make a Cortex-A53 load from the wrong address. A final link mends it.
+
+    The objects tell the architecture, so that no caller can forget this.
+    """
+    objects = (each for before, each in pairwise(arguments) if each.endswith(".o") and before != "-o")
+    if arguments[0] != "ld.lld" or "-r" in arguments or not (first := next(objects, None)):
+        return []
+    with (folder / first).open("rb") as file:
+        return ["--fix-cortex-a53-843419"] * (file.read(20)[18:] == _ELF_MACHINE_AARCH64)
 
 
 def zig(*arguments: str, folder: Path) -> None:
@@ -35,7 +49,7 @@ def zig(*arguments: str, folder: Path) -> None:
     cache = str(folder.resolve() / "zig-cache")
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
     try:
-        command = [str(files("ziglang") / "zig"), *arguments]
+        command = [str(files("ziglang") / "zig"), *arguments, *_erratum_options(arguments, folder)]
     except ModuleNotFoundError:
         raise TropcError("this needs the package ziglang. Install tropc with its dependencies.") from None
     result = subprocess.run(
@@ -62,15 +76,11 @@ def compile_c(
         *_SECTIONS * ("windows" not in triple),
         *options,
         *_WITHOUT_NEON * triple.startswith("arm-"),
-        "-I",
-        str(C_SOURCES),
+        *("-I", str(C_SOURCES)),
+        # Otherwise zig reads this list of included files itself, and fails on a path that holds a quote.
+        *("-MD", "-MF", "included.d"),
     ]
     zig("cc", "-target", *_STAND_INS.get(triple, [triple]), *flags, "-c", source, "-o", output, folder=folder)
-
-
-def erratum_options(triple: str) -> list[str]:
-    """For `ld.lld`. An ADRP at the end of a page can make a Cortex-A53 load from the wrong address."""
-    return ["--fix-cortex-a53-843419"] * triple.startswith("aarch64")
 
 
 def stub_library(folder: Path, architecture: str, soname: str, functions: Sequence[str]) -> str:

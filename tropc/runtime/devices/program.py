@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from tropc.runtime.devices.connection import Connection, DeviceError
-from tropc.runtime.toolchain import C_SOURCES, compile_c, erratum_options, stub_library, zig
+from tropc.runtime.toolchain import C_SOURCES, compile_c, stub_library, zig
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,6 @@ def build_runner(architecture: Architecture, hosted: bool) -> bytes:
             stub = stub_library(folder, architecture.kernels[0], "libdl.so.2", ["dlsym"])
             linking = ["-pie", "--dynamic-linker", architecture.loader, stub]
         options = ["-s", "-z", "max-page-size=65536", "-z", "noexecstack"]
-        options += erratum_options(architecture.triple)
         zig("ld.lld", *options, "runner.o", "pool.o", *linking, "-o", "runner", folder=folder)
         return (folder / "runner").read_bytes()
 
