@@ -49,11 +49,15 @@ class OnlyDLPack:
         misaligned,
         lambda x: pytest.importorskip("torch").from_numpy(x),
         lambda x: pytest.importorskip("torch").tensor(x, requires_grad=True).mT.contiguous().mT,
+        lambda x: pytest.importorskip("torch").tensor(x, requires_grad=True),
+        lambda x: pytest.importorskip("torch").from_numpy(np.stack([-x, x]))[1],
+        lambda x: pytest.importorskip("torch").from_numpy(misaligned(x)),
         OnlyDLPack,
     ],
 )
 def test_any_memory_layout_gives_the_result_of_its_contiguous_copy(network, form):
-    np.testing.assert_array_equal(network(form(X)), network(X), strict=True)
+    want = network(X)  # which also prepares the short way for the next call
+    np.testing.assert_array_equal(network(form(X)), want, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -78,11 +82,14 @@ def test_wrong_inputs_are_refused(network, arrays, named, message):
 
 def test_a_torch_tensor_is_refused_as_an_array_would_be(network):
     x = pytest.importorskip("torch").from_numpy(X)
+    network(x)
     for wrong, message in (
         (x[0], "has shape"),
         (x.double(), "'x' is float64"),
         (x.bfloat16(), "'x' is not an array"),
         (x.to("meta"), "'x' is not an array"),
+        (x.to_sparse(), "'x' is not an array"),
+        (x._neg_view(), "'x' is not an array"),
     ):
         with pytest.raises(TropcError, match=message):
             network(wrong)

@@ -9,7 +9,7 @@ from tropc.runtime.cuda import images
 from tropc.runtime.cuda.device import CudaDevice, GpuError
 from tropc.runtime.cuda.network import CudaNetwork
 from tropc.runtime.library import Library
-from tropc.runtime.local import local_device
+from tropc.runtime.local import LocalNetwork, local_device
 from tropc.runtime.manifest import Manifest, read_intact_file, read_manifest
 from tropc.runtime.network import Network
 from tropc.runtime.status import Status
@@ -94,7 +94,7 @@ def load(
     if not runs_here or device == "emulator":
         return _emulated(bundle, manifest, library, threads)
     if not is_cuda:
-        return Network(manifest, local_device(bundle, manifest, library, threads), "local", threads)
+        return LocalNetwork(manifest, local_device(bundle, manifest, library, threads), threads)
     try:
         return CudaNetwork(
             manifest, CudaDevice(manifest, Library(manifest.library, library), gpu or 0), "local"

@@ -5,13 +5,16 @@ import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import pairwise
 from os import PathLike
+from typing import Any
 
 import numpy as np
 
 from tropc.runtime.library import Library, address_of
 from tropc.runtime.manifest import Manifest, read_intact_file
+from tropc.runtime.network import Network
 from tropc.runtime.threads import POOL_LIBRARY, Context, Pool, arena_bytes
 
 
@@ -25,19 +28,22 @@ class LocalDevice:
         self._idle_arenas: list[tuple[np.ndarray, int]] = []
         self._least_shared_batch = sys.maxsize
 
-    def run(self, batch: int, arrays: Sequence[np.ndarray], *, alone: bool = False) -> int:
+    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+        return self.run_at(batch, list(map(address_of, arrays)))
+
+    def run_at(self, batch: int, addresses: list[int], alone: bool = False) -> int:
         if batch >= self._least_shared_batch and not alone:
-            return self._run_shared(batch, arrays)
+            return self._run_shared(batch, addresses)
         try:
             arena = self._idle_arenas.pop()
         except IndexError:
             memory = np.zeros(self._manifest.arena_bytes, np.uint8)
             arena = memory, address_of(memory)
-        status = self._run(arena[1], batch, *map(address_of, arrays))
+        status = self._run(arena[1], batch, *addresses)
         self._idle_arenas.append(arena)
         return status
 
-    def _run_shared(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+    def _run_shared(self, batch: int, addresses: list[int]) -> int:
         raise NotImplementedError
 
 
@@ -55,7 +61,7 @@ class PooledDevice(LocalDevice):
             key=lambda batch: arena_bytes(manifest, self._library, batch, threads),
         )
 
-    def _run_shared(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+    def _run_shared(self, batch: int, addresses: list[int]) -> int:
         team = self._team
         if team is None or team[0].process != os.getpid():
             self._team = team = Pool(self._pool_library, self._threads), []
@@ -64,7 +70,7 @@ class PooledDevice(LocalDevice):
             context = idle.pop()
         except IndexError:
             context = Context(self._manifest, self._library, pool)
-        status = context.run(batch, arrays)
+        status = context.run_at(batch, addresses)
         idle.append(context)
         return status
 
@@ -78,20 +84,66 @@ class SplittingDevice(LocalDevice):
         if all(tensor.batched for tensor in manifest.outputs):
             self._least_shared_batch = 2
 
-    def _run_shared(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
+    def _run_shared(self, batch: int, addresses: list[int]) -> int:
         def run_samples(bounds: tuple[int, int]) -> int:
             start, stop = bounds
             parts = [
-                array[start * tensor.shape[0] : stop * tensor.shape[0]] if tensor.batched else array
-                for array, tensor in zip(arrays, self._manifest.inputs + self._manifest.outputs, strict=True)
+                address + tensor.bytes_at(start) * tensor.batched
+                for address, tensor in zip(addresses, tensors, strict=True)
             ]
-            return self.run(stop - start, parts, alone=True)
+            return self.run_at(stop - start, parts, alone=True)
 
-        shares = min(self._threads, batch)
+        tensors, shares = self._manifest.inputs + self._manifest.outputs, min(self._threads, batch)
         with ThreadPoolExecutor(shares) as pool:
             return max(
                 pool.map(run_samples, pairwise(batch * share // shares for share in range(shares + 1)))
             )
+
+
+@cache
+def _numpy_type(torch_type: object) -> np.dtype:
+    return np.dtype(str(torch_type).removeprefix("torch."))
+
+
+def _address_in_torch(x: Any, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """0 unless it is a plain tensor that can be read in place. Its `numpy()` takes twice as long as this."""
+    try:
+        is_plain = type(x) is sys.modules["torch"].Tensor and x.is_cpu and not x.is_neg()
+        fits = is_plain and x.shape == shape and _numpy_type(x.dtype) is dtype and x.is_contiguous()
+        address = x.data_ptr() if fits else 0
+    except (KeyError, AttributeError, TypeError, RuntimeError):  # no PyTorch, or a tensor of a strange kind
+        return 0
+    return 0 if address % dtype.itemsize else address
+
+
+class LocalNetwork(Network):
+    """The usual call, on dense inputs shaped as the last call's were, takes a few comparisons."""
+
+    def __init__(self, manifest: Manifest, device: LocalDevice, threads: int) -> None:
+        super().__init__(manifest, device, "local", threads)
+        self._run_at = device.run_at
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        shapes, batch, forms = self._last
+        if named or not batch or len(arrays) != len(shapes):
+            return super().__call__(*arrays, **named)
+        addresses = []
+        for place, x in enumerate(arrays):
+            shape, dtype = shapes[place], self._input_types[place]
+            if type(x) is np.ndarray:
+                address = address_of(x) if x.shape == shape and x.dtype is dtype and x.flags.carray else 0
+            else:
+                address = _address_in_torch(x, shape, dtype)
+            if not address:
+                return super().__call__(*arrays)
+            addresses.append(address)
+        outputs = []
+        for shape, dtype in forms:
+            outputs.append(y := np.empty(shape, dtype))
+            addresses.append(address_of(y))
+        if status := self._run_at(batch, addresses):
+            self._refuse(status)
+        return y if len(outputs) == 1 else tuple(outputs)
 
 
 def local_device(

@@ -52,28 +52,9 @@ class Network:
         self._input_types = [np.dtype(tensor.dtype) for tensor in self.inputs]
         # The inputs' shapes in the last call, with its batch and its outputs' shapes and types.
         self._last: tuple[Any, int, list[Any]] = (None, 0, [])
-        # The usual call, one array in and one out at batch 1, is recognised with a few comparisons.
-        self._input_shape = self._input_type = None
-        if len(self.inputs) == len(self.outputs) == 1:
-            self._input_shape, self._input_type = self.inputs[0].shape_at(1), np.dtype(self.inputs[0].dtype)
-        self._output_shape, self._output_type = self.outputs[0].shape_at(1), np.dtype(self.outputs[0].dtype)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Returns one array, or a tuple of them in output order."""
-        if len(arrays) == 1 and not named and self._input_shape is not None:
-            (x,) = arrays
-            if type(x) is not np.ndarray and getattr(x, "is_cpu", False):
-                arrays = (x := _as_array(x, self.inputs[0]),)
-            if (
-                type(x) is np.ndarray
-                and x.shape == self._input_shape
-                and x.dtype is self._input_type
-                and x.flags.carray
-            ):
-                y = np.empty(self._output_shape, self._output_type)
-                if status := self._run(1, (x, y)):
-                    self._refuse(status)
-                return y
         results = self.run(self._in_order(arrays, named) if named else arrays)
         return results[0] if len(results) == 1 else tuple(results)
 

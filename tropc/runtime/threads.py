@@ -40,7 +40,7 @@ def arena_bytes(manifest: Manifest, library: Library, batch: int, threads: int) 
 
 
 class Context:
-    """For one call at a time, of any batch. `arrays` are the inputs and then the outputs, all contiguous."""
+    """For one call at a time, of any batch. It takes the inputs and then the outputs, all contiguous."""
 
     def __init__(self, manifest: Manifest, library: Library, pool: Pool) -> None:
         name, threads = manifest.name, pool.threads
@@ -58,5 +58,8 @@ class Context:
         library.function(f"{name}_set_parallel_for", 3)(self._context, pool.parallel_for, pool.memory)
 
     def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
-        self._pointers[:] = list(map(address_of, arrays))
+        return self.run_at(batch, list(map(address_of, arrays)))
+
+    def run_at(self, batch: int, addresses: Sequence[int]) -> int:
+        self._pointers[:] = list(addresses)
         return self._invoke(self._context, batch, self._inputs, self._outputs)
