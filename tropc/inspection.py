@@ -51,13 +51,14 @@ def with_energy(report: dict[str, Any], prices: Prices) -> dict[str, Any]:
 def audit_bundle(folder: Path) -> dict[str, Any]:
     """Read the library as it is now, whether or not it has changed since the compile."""
     from tropc.backends.audit import audit_library
-    from tropc.backends.cuda.audit import audit_images, images_in
 
     manifest = read_manifest(folder)
     libraries = {file: read_file(folder, file) for file in manifest.libraries}
     try:
         # A CUDA bundle's host code computes grid sizes, never touches a value, and is not audited.
         if manifest.target == CUDA.name:
+            from tropc.backends.cuda.audit import audit_images, images_in
+
             audit = audit_images(images_in(libraries[manifest.library]))
         else:
             audit = audit_library(*libraries.values())

@@ -30,6 +30,9 @@ class SteadyBench:
         self.threads, self.instruction_set, self._batch = threads, "neon", batch
         self.machine = Machine("board", "Linux", "aarch64", "A76", 4, [], None, None, [])
 
+    def warm_up(self, seconds):
+        return 0.012
+
     def time_model(self, seconds):
         return self._batch * np.array([3e-3] * 19 + [9e-3])
 

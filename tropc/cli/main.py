@@ -176,8 +176,10 @@ def run(
 ) -> None:
     """Run a bundle on arrays from a file."""
     from tropc.runtime import load
-    from tropc.runtime.arrays import read_inputs, write_outputs
+    from tropc.runtime.arrays import check_output_path, read_inputs, write_outputs
 
+    if save_to:  # before a run that may take minutes
+        check_output_path(save_to)
     network = load(bundle, threads, device)
     results = network.run(read_inputs(inputs, network.inputs))
     outputs = {tensor.name: array for tensor, array in zip(network.outputs, results, strict=True)}
@@ -188,7 +190,7 @@ def run(
         for name, array in outputs.items()
     ]
     report = {"device": network.device, "saved": save_to and str(save_to), "outputs": described}
-    output.show(report, output.ran, json=json)
+    output.show(report, output.ran, json=json, indent=1 if save_to else None)
 
 
 @app.command()

@@ -20,18 +20,26 @@ _COUNTED = ("add", "compare", "multiply")
 _CUDA_SCOPE = "Address arithmetic and host code may multiply"
 
 
-def _text(text: object, style: str = "") -> Text:
+def as_text(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style)
 
 
 def _array_as_json(array: Any) -> Any:
     """JSON has no numbers for NaN and the infinities, so they become strings."""
-    return jsonlib.loads(jsonlib.dumps(array.tolist()), parse_constant=str)
+    import numpy as np
+
+    if np.isfinite(array).all():
+        return array.tolist()
+    values = array.astype(object)
+    for name, where in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
+        values[where(array)] = name
+    return values.tolist()
 
 
-def show(report: Report, render: Callable[[Report], Lines], *, json: bool) -> None:
+def show(report: Report, render: Callable[[Report], Lines], *, json: bool, indent: int | None = 1) -> None:
+    """Indenting gives each number a line, and takes Python's slow encoder."""
     if json:
-        print(jsonlib.dumps(report, indent=1, default=_array_as_json))
+        print(jsonlib.dumps(report, indent=indent, default=_array_as_json))
         return
     console = Console(highlight=False)
     if not console.is_terminal:
@@ -40,14 +48,14 @@ def show(report: Report, render: Callable[[Report], Lines], *, json: bool) -> No
         console.print(line)
 
 
-def _table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def as_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     columns = [Column(name, overflow="fold") for name in left]
     columns += [Column(name, justify="right", no_wrap=True) for name in right]
     table = Table(
         *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0)
     )
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else _text(cell) for cell in row))
+        table.add_row(*(cell if isinstance(cell, Text) else as_text(cell) for cell in row))
     return table
 
 
@@ -55,7 +63,7 @@ def _layer_row(name: object, op: str, shape: str, layers: Sequence[Report]) -> l
     counts = [format_count(sum(layer["counts"][kind] for layer in layers)) for kind in _COUNTED]
     free = all(layer["multiplication_free"] for layer in layers)
     weights = format_bytes(sum(layer["weight_bytes"] for layer in layers))
-    return [name, op, shape, *counts, weights, _text("yes", "green") if free else _text("no", "yellow")]
+    return [name, op, shape, *counts, weights, as_text("yes", "green") if free else as_text("no", "yellow")]
 
 
 def _how(layer: Report) -> list[str | None]:
@@ -74,8 +82,8 @@ def _layer_table(layers: list[Report], most: int) -> Table:
         rows.append(_layer_row(layer["name"], op, "x".join(map(str, layer["shape"])), [layer]))
     if rest := [layers[index] for index in by_work[most:]]:
         rows.append(_layer_row(f"{len(rest)} more", "see tropc inspect", "", rest))
-    rows.append(_layer_row(_text("total", "bold"), "", "", layers))
-    return _table(["layer", "op"], ["output", *_COUNTED, "weights", "mul-free"], rows)
+    rows.append(_layer_row(as_text("total", "bold"), "", "", layers))
+    return as_table(["layer", "op"], ["output", *_COUNTED, "weights", "mul-free"], rows)
 
 
 def _some_of(names: Sequence[str]) -> str:
@@ -84,30 +92,32 @@ def _some_of(names: Sequence[str]) -> str:
 
 def _halves(accuracy: Report, samples: str) -> Lines:
     if overflowing := accuracy["overflowing_layers"]:
-        yield _text(
+        yield as_text(
             f"Kept at fp32, since fp16 could overflow on {samples}: {_some_of(overflowing)}.", "yellow"
         )
     if accuracy["largest_half"] is not None:
-        yield _text(
+        yield as_text(
             f"Values in fp16 reach at most {accuracy['largest_half']:,.5g} on {samples}, and become "
             "infinite beyond 65,504. Sums, and layers that are not tropical, are fp32."
         )
     elif not overflowing:
-        yield _text("fp16 changes nothing here: it applies to tropical layers, and there is none.", "yellow")
+        yield as_text(
+            "fp16 changes nothing here: it applies to tropical layers, and there is none.", "yellow"
+        )
 
 
 def _accuracy(report: Report) -> Lines:
     accuracy = report["accuracy"]
     wider = [layer["name"] for layer in report["layers"] if layer.get("precision") == "int16"]
     if wider and report["precision"] == "int8":
-        yield _text(f"Kept at int16, since int8 would lose too much: {_some_of(wider)}.", "yellow")
+        yield as_text(f"Kept at int16, since int8 would lose too much: {_some_of(wider)}.", "yellow")
     clamped = [
         f"{tensor['name']} from {ends[0]:.5g} to {ends[1]:.5g}"
         for tensor, ends in zip(report["inputs"], accuracy["input_ranges"], strict=True)
         if report["precision"].startswith("int") and tensor["dtype"].endswith(("float32", "int8", "int16"))
     ]
     if clamped:
-        yield _text(f"Scaled for {_some_of(clamped)}. Values beyond that are clamped.")
+        yield as_text(f"Scaled for {_some_of(clamped)}. Values beyond that are clamped.")
     samples = (
         f"{accuracy['samples']:,} {'calibration samples' if accuracy['calibrated'] else 'random inputs'}"
     )
@@ -120,24 +130,24 @@ def _accuracy(report: Report) -> Lines:
             line += f" Top-1 agreement {output['top1_agreement']:.2%}."
         if output["error_bound"] is not None:
             line += f" Guaranteed error bound {output['error_bound']:.3g}."
-        yield _text(line)
+        yield as_text(line)
 
 
 def _tuning(report: Report) -> Lines:
     tuning = report["tuning"]
     file = f"Tuning file {report.get('tuning_file', tuning['file'])}"
     if tuning["processor"] is None:
-        yield _text(f"{file} has nothing for this target, CPU and precision.", "yellow")
+        yield as_text(f"{file} has nothing for this target, CPU and precision.", "yellow")
         return
     used = (
         f"its choices for {_some_of(tuning['layers'])}" if tuning["layers"] else "the default for every layer"
     )
-    yield _text(f"{file}, measured on {tuning['processor']}: used {used}.")
+    yield as_text(f"{file}, measured on {tuning['processor']}: used {used}.")
     if tuning["skipped"]:
         names = _some_of(tuning["skipped"])
-        yield _text(f"Skipped choices that no longer apply: {names}. Renew them with --tune.", "yellow")
+        yield as_text(f"Skipped choices that no longer apply: {names}. Renew them with --tune.", "yellow")
     if tuning["unmatched"]:
-        yield _text(f"Entries for layers that this model does not have: {tuning['unmatched']}.")
+        yield as_text(f"Entries for layers that this model does not have: {tuning['unmatched']}.")
 
 
 def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
@@ -147,21 +157,21 @@ def _overview(report: Report, most_rows: int, most_misses: int) -> Lines:
         ", ".join(f"{port['name']} {Tensor(**port).describe_shape()}" for port in report[side])
         for side in ("inputs", "outputs")
     )
-    yield _text(f"{report['name']}: {inputs} -> {outputs}", "bold")
+    yield as_text(f"{report['name']}: {inputs} -> {outputs}", "bold")
     yield _layer_table(report["layers"], most_rows)
     misses = report["near_misses"]
     for miss in misses[:most_misses]:
-        yield _text(f"Not lifted: {miss['name']}: {miss['reason']}", "yellow")
+        yield as_text(f"Not lifted: {miss['name']}: {miss['reason']}", "yellow")
     if rest := misses[most_misses:]:
-        yield _text(f"Not lifted: {len(rest)} more; see tropc inspect", "yellow")
+        yield as_text(f"Not lifted: {len(rest)} more; see tropc inspect", "yellow")
     if "arena_bytes" in report:
         target = " ".join(filter(None, (report["target"], report["cpu"])))
-        yield _text(
+        yield as_text(
             f"Target {target} ({', '.join(report['instruction_sets'])}), {report['precision']}. "
             f"Packed weights {report['weight_bytes']:,} bytes, arena {report['arena_bytes']:,} bytes."
         )
     if sizes := report.get("footprint"):
-        yield _text(
+        yield as_text(
             f"Flash {sizes['flash_bytes']:,} bytes, of which code {sizes['code_bytes']:,}. "
             f"RAM {sizes['ram_bytes']:,} bytes: the arena, inputs and outputs {sizes['tensor_bytes']:,}, "
             f"stack at most {sizes['stack_bytes']:,}."
@@ -178,7 +188,7 @@ def inspected(report: Report) -> Lines:
     yield from _overview(report, len(report["layers"]), len(report["near_misses"]))
     yield from memory_and_energy(report)
     if "ir" in report:
-        yield _text(report["ir"])
+        yield as_text(report["ir"])
 
 
 def compiled(report: Report) -> Lines:
@@ -194,17 +204,17 @@ def compiled(report: Report) -> Lines:
         verdict = (
             f"multiplies only in {named}" if ordinary else "no multiply or divide instruction in the library"
         )
-    yield _text(f"Audit passed: {verdict}.", "green")
-    yield _text(f"Wrote {report['bundle']}")
+    yield as_text(f"Audit passed: {verdict}.", "green")
+    yield as_text(f"Wrote {report['bundle']}")
 
 
 def ran(report: Report) -> Lines:
     for result in report["outputs"]:
-        yield _text(f"{result['name']} {result['shape']}", "bold")
+        yield as_text(f"{result['name']} {result['shape']}", "bold")
         if "values" in result:
-            yield _text(result["values"])
+            yield as_text(result["values"])
     saved = f", saved to {report['saved']}" if report["saved"] else ""
-    yield _text(f"Ran on device {report['device']}{saved}")
+    yield as_text(f"Ran on device {report['device']}{saved}")
 
 
 def verified(report: Report) -> Lines:
@@ -213,24 +223,24 @@ def verified(report: Report) -> Lines:
             [o["name"], f"{o['values']:,}", f"{o['wrong']:,}", f"{o['error']:.3g}", f"{o['tolerance']:.3g}"]
             for o in report["outputs"]
         )
-        yield _table(["output"], ["values", "wrong", "worst error", "tolerance"], rows)
-    yield from map(_text, report["problems"])
+        yield as_table(["output"], ["values", "wrong", "worst error", "tolerance"], rows)
+    yield from map(as_text, report["problems"])
     if report["passed"]:
-        yield _text(
+        yield as_text(
             f"Passed: {report['samples']} samples on device {report['device']} match the model.", "green"
         )
     else:
-        yield _text("Failed: the bundle does not match the model.", "red")
+        yield as_text("Failed: the bundle does not match the model.", "red")
 
 
 def audited(report: Report) -> Lines:
     def verdict(kernel: Report) -> Text:
         if not kernel["passed"]:
-            return _text("FAILED", "red")
+            return as_text("FAILED", "red")
         return (
-            _text("ordinary", "yellow")
+            as_text("ordinary", "yellow")
             if kernel["multiplies"] or kernel["unknown"]
-            else _text("mul-free", "green")
+            else as_text("mul-free", "green")
         )
 
     rows = (
@@ -244,23 +254,23 @@ def audited(report: Report) -> Lines:
         ]
         for k in report["kernels"]
     )
-    yield _table(["function", "layers"], ["instructions", "multiplies", "unknown", "verdict"], rows)
+    yield as_table(["function", "layers"], ["instructions", "multiplies", "unknown", "verdict"], rows)
     if not report["unchanged"]:
-        yield _text(f"{report['library']} has changed since it was compiled.", "yellow")
-    yield from map(_text, report["failures"])
+        yield as_text(f"{report['library']} has changed since it was compiled.", "yellow")
+    yield from map(as_text, report["failures"])
     if not report["passed"]:
-        yield _text("Failed: code that should be multiplication-free may multiply.", "red")
+        yield as_text("Failed: code that should be multiplication-free may multiply.", "red")
     elif report["target"] == "cuda":
         which = (
             "no kernel multiplies or divides"
             if report["multiplication_free"]
             else "only ordinary layers multiply"
         )
-        yield _text(f"Passed: {which} data. {_CUDA_SCOPE}.", "green")
+        yield as_text(f"Passed: {which} data. {_CUDA_SCOPE}.", "green")
     elif report["multiplication_free"]:
-        yield _text(f"Passed: {report['library']} holds no multiply or divide instruction.", "green")
+        yield as_text(f"Passed: {report['library']} holds no multiply or divide instruction.", "green")
     else:
-        yield _text("Passed: only the kernels of ordinary layers multiply.", "green")
+        yield as_text("Passed: only the kernels of ordinary layers multiply.", "green")
 
 
 def targets(report: Report) -> Lines:
@@ -273,4 +283,4 @@ def targets(report: Report) -> Lines:
         ]
         for t in report["targets"]
     )
-    yield _table(["target", "for", "vector code", "device here"], [], rows)
+    yield as_table(["target", "for", "vector code", "device here"], [], rows)

@@ -2,30 +2,30 @@
 
 from collections.abc import Iterable
 
-from tropc.cli.output import Lines, Report, _table, _text
+from tropc.cli.output import Lines, Report, as_table, as_text
 from tropc.profiling import tables
 
 
 def _titled(shown: Iterable[tables.Table]) -> Lines:
     for table in shown:
-        yield from ("", _text(table.title, "bold"), _table(table.labels, table.figures, table.rows))
+        yield from ("", as_text(table.title, "bold"), as_table(table.labels, table.figures, table.rows))
 
 
 def _assumptions(model: Report) -> Lines:
-    yield from ("", _text("What the estimates assume", "bold"))
-    yield from (_text(f"- {line}") for line in (tables.price_source(model), *model["assumptions"]))
+    yield from ("", as_text("What the estimates assume", "bold"))
+    yield from (as_text(f"- {line}") for line in (tables.price_source(model), *model["assumptions"]))
     yield from _titled(tables.prices(model))
 
 
 def _bundle(profile: Report, details: bool) -> Lines:
-    yield _text(f"{profile['bundle']}: batch {profile['batch']} on {tables.place(profile)}", "bold reverse")
-    yield _text(tables.facts(profile))
+    yield as_text(f"{profile['bundle']}: batch {profile['batch']} on {tables.place(profile)}", "bold reverse")
+    yield as_text(tables.facts(profile))
     yield from _titled(tables.of_bundle(profile, details=details))
     yield ""
     if conditions := tables.conditions(profile):
-        yield _text(f"Timed on {conditions}.")
-    yield from map(_text, tables.sentences(profile))
-    yield from (_text(note, "yellow") for note in profile["notes"])
+        yield as_text(f"Timed on {conditions}.")
+    yield from map(as_text, tables.sentences(profile))
+    yield from (as_text(note, "yellow") for note in profile["notes"])
 
 
 def profiled(report: Report, *, details: bool = False) -> Lines:
@@ -41,11 +41,13 @@ def profiled(report: Report, *, details: bool = False) -> Lines:
 
 def memory_and_energy(report: Report) -> Lines:
     if "peak_tensor_bytes" in report:
-        yield _text(
+        yield as_text(
             f"Peak of intermediate tensors {report['peak_tensor_bytes']:,} bytes, before layouts and padding."
         )
     if report["estimated_energy"]:
         yield from _titled([tables.layer_estimates(report), tables.estimates(report)])
         yield from _assumptions(report["energy_model"])
     elif report["layers"]:
-        yield _text("No estimated energy: an earlier tropc compiled this bundle. Compile it again.", "yellow")
+        yield as_text(
+            "No estimated energy: an earlier tropc compiled this bundle. Compile it again.", "yellow"
+        )

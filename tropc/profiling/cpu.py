@@ -47,7 +47,7 @@ def _add_limits(draft: Draft, bench: "Bench") -> None:
 
 
 def measure_on_device(draft: Draft, bench: "Bench", seconds: float) -> None:
-    one_run = float(np.median(bench.time_model(WARM_UP_SHARE * seconds)))
+    one_run = bench.warm_up(WARM_UP_SHARE * seconds)
     turns = int(np.clip(seconds / max(_RUNS_IN_A_TURN * one_run, 1e-9), 1, _MOST_TURNS))
     times = [(bench.time_model(seconds / turns), bench.time_layers(seconds / turns)) for _ in range(turns)]
     whole, by_layer = zip(*times, strict=True)

@@ -1,7 +1,8 @@
 """The `.npy` and `.npz` files that commands read and write."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def as_input(array: np.ndarray, tensor: Tensor, path: str | Path) -> np.ndarray:
     unfit = TropcError(f"{path}: the values for input {tensor.name!r} do not fit {tensor.dtype}")
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
         raise unfit
+    if array.dtype == tensor.dtype:
+        return array
     with np.errstate(all="ignore"):
         converted = array.astype(tensor.dtype)
     kept = np.isinf(converted) == np.isinf(array) if converted.dtype.kind == "f" else converted == array
@@ -52,26 +55,39 @@ def read_inputs(path: str | PathLike[str], inputs: Sequence[Tensor]) -> list[np.
     return [as_input(arrays[tensor.name], tensor, path) for tensor in inputs]
 
 
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TropcError(f"-o: cannot write {path}: {error.strerror}") from error
+
+
+def _may_be_replaced(path: Path) -> bool:
+    if not path.is_file():
+        return not path.exists()
+    with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as archive:
+        return archive.comment == _SIGNATURE
+    return not path.stat().st_size
+
+
 def check_output_path(path: Path) -> None:
     if path.suffix == ".npy":
         raise TropcError(f"-o: outputs are saved by name, in an .npz file. Use {path.with_suffix('.npz')}.")
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if archive.comment == _SIGNATURE:
-                return
-    raise TropcError(f"-o: {path} exists, and tropc did not write it. Move it away, or choose another file.")
+    with _writing(path):
+        if not path.parent.is_dir():
+            raise TropcError(f"-o: cannot write {path}: there is no folder {path.parent}")
+        if not _may_be_replaced(path):
+            raise TropcError(
+                f"-o: {path} exists, and tropc did not write it. Move it away, or choose another file."
+            )
 
 
 def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     """An `.npz` keyed by output name. `numpy.savez` would take a tensor named "file" for its own argument."""
-    try:
-        check_output_path(path)
-        with replacing(path) as staged, zipfile.ZipFile(staged, "w") as archive:
-            archive.comment = _SIGNATURE
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-    except OSError as error:
-        raise TropcError(f"-o: cannot write {path}: {error.strerror}") from error
+    check_output_path(path)
+    with _writing(path), replacing(path) as staged, zipfile.ZipFile(staged, "w") as archive:
+        archive.comment = _SIGNATURE
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

@@ -83,6 +83,12 @@ class Bench:
             clock = np.sort(runner.time([_NO_FUNCTION], 1, _CLOCK_RUNS), axis=0)[: -_CLOCK_RUNS // 100].mean()
         return np.maximum(times - clock, 0)
 
+    def warm_up(self, seconds: float) -> float:
+        """Returns roughly the seconds of a call. A slow model gets only one."""
+        with self._pinned():
+            start, calls = self._runner.now(), self._runner.repeat([self._model.whole_call()], seconds)
+            return (self._runner.now() - start) / calls
+
     def time_model(self, seconds: float = 0.5) -> np.ndarray:
         """The seconds of each call on the whole batch."""
         return self._time([self._model.whole_call()], seconds)[:, 0]
