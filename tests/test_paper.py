@@ -1,4 +1,4 @@
-"""The paper's networks, and the commands that train and score on its data. Nothing here leaves the machine."""
+"""The paper's networks, and the commands that use its data. Nothing here leaves the machine."""
 
 import hashlib
 import io

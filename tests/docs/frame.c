@@ -1,5 +1,5 @@
-/* A reader's program around a C block of the docs. It declares what blocks take for granted, and its exit status
- * tells whether the scores are those that Python gets from the same bundle. */
+/* A reader's program around a C block of the docs. It declares what blocks take for granted, and its exit
+ * status tells whether the scores are those that Python gets from the same bundle. */
 $includes
 #if __STDC_HOSTED__
 #include <stdio.h>

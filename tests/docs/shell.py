@@ -13,6 +13,8 @@ from tests.docs import programs
 from tropc.cli.main import app
 from tropc.runtime.manifest import read_manifest
 
+# Any other might install something, or reach another machine.
+PROGRAMS = {"arm-none-eabi-gcc", "cmake", "emcc", "java"}
 ARM_BOARD = "aarch64", "qemu-aarch64", "cortex-a53"
 THIS_MACHINE = {"x86_64": "--target x86 --cpu core2", "aarch64": "--target arm"}
 
@@ -51,7 +53,8 @@ def _serve(line):
 
 def _program(line):
     program = line.split()[0]
-    if "/" not in program:
+    if not program.startswith("build/"):
+        assert program in PROGRAMS, "Add it to PROGRAMS, or give this line a reason in NOT_RUN."
         require(program)
     subprocess.run(["bash", "-ec", line], check=True)
 

@@ -148,9 +148,10 @@ def test_a_pages_blocks_run(page, tmp_path, monkeypatch, request):
     run_steps(steps(page), readers_names(page), request.getfixturevalue)
 
 
-def test_a_block_that_is_neither_run_nor_listed_fails():
+@pytest.mark.parametrize("step", [Step("rust", "fn main() {}\n"), Step("sh", "true")])
+def test_a_block_that_is_neither_run_nor_listed_fails(step):
     with pytest.raises(AssertionError, match="NOT_RUN"):
-        run_steps([Step("rust", "fn main() {}\n")], {}, None)
+        run_steps([step], {}, None)
 
 
 @pytest.mark.parametrize("pattern", NOT_RUN)
