@@ -72,3 +72,13 @@ def test_folding_keeps_the_result(path_of, body, folds):
 def test_a_tropical_layer_takes_no_factor(path_of, body):
     operations = load_graph(path_of(body)).operations
     assert sorted(op.kind for op in operations) == ["BatchNormalization", "TropicalConv"]
+
+
+@pytest.mark.parametrize("body", ["a = Mul (x, s)  y = MatMul (a, w)", "a = MatMul (x, w)  y = Mul (a, s)"])
+@pytest.mark.parametrize(
+    ("x", "s", "w", "want"), [(1, 2, np.inf, np.inf), (1e-30, 1e20, 1e20, 2e10), (1e30, 1e-25, 1e-25, 2e-20)]
+)
+def test_nothing_is_folded_that_float32_cannot_hold(save, body, x, s, w, want):
+    weights = {"s": np.float32(s), "w": np.full((2, 1), w, "f")}
+    graph = load_graph(save(parse(f"m (float[1,2] x) => (float[1,1] y) {{ {body} }}", **weights)))
+    np.testing.assert_allclose(*run_graph(graph, [np.full((1, 2), x, "f")]), want, 1e-6)

@@ -31,6 +31,8 @@ from tropc.ir.powers import exact_form
 Affine = tuple[np.ndarray, np.ndarray]  # scale and shift, in float64
 # A large shift cancels a large mean. Folded into the next layer, it would do so only after the sums rounded.
 _MAX_SHIFT = 16
+_LIMITS = np.finfo(np.float32)
+_LEAST_WEIGHT = _LIMITS.tiny / _LIMITS.eps  # for the largest, so that none that counts beside it is denormal
 
 
 def _degree(expression: Expression, variable: int) -> float:
@@ -78,7 +80,11 @@ def _per_channel(factors: np.ndarray, shape: tuple[int, ...], axis: int) -> np.n
 
 def _rebuilt(
     layer: Contraction, x: Value, weights: np.ndarray, shift: np.ndarray, output: Value, folded: Operation
-) -> list[Operation]:
+) -> list[Operation] | None:
+    """None if float32 cannot hold the new constants. An infinite weight does not distribute over a shift."""
+    largest = np.abs(weights).max()
+    if not (largest <= _LIMITS.max and np.abs(shift).max() <= _LIMITS.max) or 0 < largest < _LEAST_WEIGHT:
+        return None
     builder = Builder(layer.name, layer.kind, output.name)
     scaled = replace(
         layer, x=x, w=builder.array(weights), output=replace(layer.output), fused=(*layer.fused, folded.kind)
@@ -119,9 +125,10 @@ class _Folder:
         factors = _per_channel(scale, x.shape, 1 if isinstance(layer, Convolution) else -1)
         if factors is None:
             return None
-        self._unfolded.remove(op.output)
         weights = (layer.w.data.T * factors).T if isinstance(layer, Convolution) else layer.w.data * factors  # type: ignore[union-attr]
-        return _rebuilt(layer, layer.x, weights, shift, op.output, op)
+        if rebuilt := _rebuilt(layer, layer.x, weights, shift, op.output, op):
+            self._unfolded.remove(op.output)
+        return rebuilt
 
     def from_previous(self, layer: Operation) -> list[Operation] | None:
         if not isinstance(layer, Contraction) or not _is_foldable(layer) or layer.w.data is None:
@@ -156,9 +163,11 @@ class _Folder:
         else:
             weights, bias = weights * scale[:, None], shift[None] @ weights
         moves = [replace(reshape, x=x, output=replace(layer.x))] if isinstance(reshape, Reshape) else []
-        return [*moves, *_rebuilt(layer, moves[0].output if moves else x, weights, bias, layer.output, op)]
+        rebuilt = _rebuilt(layer, moves[0].output if moves else x, weights, bias, layer.output, op)
+        return rebuilt and [*moves, *rebuilt]
 
 
+@np.errstate(all="ignore")
 def fold_affine(graph: Graph, *, keep_powers: bool = False) -> Graph:
     """With `keep_powers`, nothing is folded into weights that are sums of a few powers of two."""
     folder = _Folder(graph, keep_powers)
