@@ -1,6 +1,8 @@
 """Stencils, comparisons on bits and thin products, against the formulas. Which layers get them is tested in
 tests/passes/test_shortcuts.py."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -43,15 +45,41 @@ def test_flat_boxes_in_several_passes_match_the_formula(build, load, options, fo
     check_cases(load(build(side_by_side(cases), **options)), cases, random)
 
 
+def is_interleaved(layout):
+    return any(stencil.interleaved for stencil in layout.stencils)
+
+
+@on("native", "sse2 on wide layouts", "arm")
+def test_interleaved_stencils_match_the_formula(build, load, options, force):
+    random = np.random.default_rng(0)
+    force(is_interleaved, random)
+    gapped = np.where([[1, 1, 1, 0, 1, 1], [0, 0, 1, 1, 0, 0]], normal(1, 1, 2, 6), -INF)
+    summed = {"window": "min", "channel": "sum", "strides": [2, 2], "pads": [1, 2, 0, 2]}
+    cases = [
+        dilation(normal(2, 1, 3, 3), (9, 37), pads=[1, 1, 1, 1], strides=[2, 2]),
+        dilation(gapped, (4, 11), pads=[0, 3, 1, 4], strides=[1, 2], pad_value=0.5),
+        dilation(np.ones((1, 1, 2, 5)), (5, 3), pads=[0, 2, 0, 2], strides=[2, 2]),
+        dilation(normal(1, 1, 23), (101,), strides=[4], window="min"),
+        dilation(normal(1, 1, 5), (50,), strides=[3], pads=[2, 2]),
+        Case("TropicalConv", {"x": normal(1, 3, 6, 20), "w": normal(2, 3, 2, 3)}, ["x"], summed),
+    ]
+    check_cases(load(build(side_by_side(cases), **options)), cases, random)
+
+
 @on("native", "avx2")
-def test_a_stencil_finds_nan_wherever_it_lies(build, load, options, force):
-    force(lambda layout: len(layout.stencils) == 1, np.random.default_rng(0))
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_stencil_finds_nan_wherever_it_lies(build, load, options, force, interleaved):
+    force(
+        lambda each: len(each.stencils) == 1 and is_interleaved(each) == interleaved, np.random.default_rng(0)
+    )
     corners = np.where(np.eye(3)[::-1], normal(1, 1, 3, 3), -INF)
     cases = [
         dilation(normal(1, 1, 3, 3), (7, 53), pads=[1, 1, 1, 1]),
         dilation(normal(1, 1, 2, 5), (7, 53), strides=[2, 2], dilations=[1, 3]),
         dilation(corners, (7, 53), pads=[0, 2, 1, 0], strides=[1, 3]),
     ]
+    if interleaved:
+        cases = [dilation(normal(1, 1, 2, 5), (7, 53), pads=[0, pad] * 2, strides=[2, 2]) for pad in (0, 3)]
     network = load(build(side_by_side(cases), **options))
     for place in range(7 * 53):
         x = normal(1, 1, 7, 53)
@@ -102,6 +130,23 @@ def test_max_max_under_a_relu_has_the_reference_s_bits(build, load, options):
             np.testing.assert_array_equal(got, np.maximum(total, 0))
             if "cpu" in options and np.isfinite(special):
                 assert not np.signbit(got).any()
+
+
+@on("native", "avx2")
+def test_long_reductions_keep_their_bits_wherever_their_totals_pass_zero(build, load, options, force):
+    """All terms are on the near side of zero up to some step, or in one column up to the last."""
+    force(lambda layout: layout.schedule == "channel-tiled", np.random.default_rng(0))
+    body = """y = ai.tropc.TropicalMatMul <reduce="max"> (a, b)
+              z = ai.tropc.TropicalMatMul <reduce="min"> (c, d)"""
+    inputs = "float[5,131] a, float[131,32] b, float[5,131] c, float[131,32] d"
+    network = load(build(parse(f"m ({inputs}) => (float y, float z) {{ {body} }}"), **options))
+    for step, columns in product((0, 31, 32, 70, 130, 131), (32, 31)):
+        a, b = awkward(5, 131) * np.float32(1e-38), -5 - np.abs(normal(131, 32))
+        b[step:, :columns] = 3 * normal(131 - step, columns) + 3
+        b[:, 3], b[step:, 3], b[1::7, 5] = -1, -INF if columns < 32 else 9, -INF
+        y, z = network(a, b, -a, -b)
+        np.testing.assert_array_equal(y, tropical_matmul(a, b, "max"))
+        np.testing.assert_array_equal(z, -y)
 
 
 @on("native")

@@ -42,9 +42,12 @@ class Scan:
         self._maxima = [block.local(width, f"{kind}{8 * dtype.itemsize}") for kind, *_ in self._LIMITS]
         block.add(*(tir.store(m, 0, tir.splat(tirx.const(0, m.dtype), width)) for m in self._maxima))
 
+    @property
+    def so_far(self) -> list[Expr]:
+        return [tir.load(maximum, 0, self._width) for maximum in self._maxima]
+
     def include(self, block: Block, vector: Expr) -> None:
-        for maximum in self._maxima:
-            so_far = tir.load(maximum, 0, self._width)
+        for maximum, so_far in zip(self._maxima, self.so_far, strict=True):
             block.add(tir.store(maximum, 0, tirx.Max(so_far, tirx.reinterpret(so_far.ty, vector))))
 
     def result(self) -> Expr:

@@ -8,8 +8,6 @@ work before it. Loops step over what is not theirs, since jumping to an index wo
 pointer. Light iterations are tested in chunks, and nested loops at every level, so such steps are few.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -45,21 +43,6 @@ def whole(statement: Stmt) -> Stmt:
     return tirx.stmt_seq(*map(whole, statement.seq)) if isinstance(statement, tirx.SeqStmt) else statement
 
 
-def _in_chunks(loop: Stmt, most: int) -> tuple[int, Callable[[Expr], Stmt]]:
-    """How many chunks of at most `most` iterations cover the loop, and the code for one."""
-    extent, body = int(loop.extent), whole(loop.body)
-    size = next((size for size in range(most, most // 2, -1) if extent % size == 0), most)
-    count = math.ceil(extent / size)
-
-    def chunk(index: Expr) -> Stmt:
-        inner = tirx.Var("i", "int32")
-        length = tirx.Select(index < count - 1, size, extent % size) if extent % size else size
-        moved = tir.substituted(body, loop.loop_var, index * size + inner)
-        return tirx.For(inner, 0, length, tirx.ForKind.SERIAL, moved)
-
-    return count, chunk
-
-
 @dataclass(frozen=True)
 class _Stretch:
     first: Expr
@@ -89,7 +72,7 @@ class _Stretch:
         cursor = block.local(1, "int32")
         here, index, count = tir.load(cursor, 0), loop.loop_var, int(loop.extent)
         if (most := int(self.grain / _weight(loop.body))) > 1:
-            count, chunk = _in_chunks(loop, most)
+            count, chunk = tir.in_chunks(whole(loop), most)
             index, step = tirx.Var("chunk", "int32"), span // count
             body = self._if_inside(here + step // 2, chunk(index))
         else:
@@ -98,7 +81,7 @@ class _Stretch:
             if not _is_unit(loop.body):
                 body = tirx.IfThenElse(tirx.And(self.first < here + step, here < self.stop), body, None)
         # Behind the fence, LLVM cannot turn the running position into index * step.
-        fenced = tir.intrinsic("llvm.arithmetic.fence")(tirx.reinterpret("float32", here + step))
+        fenced = tir.opaque(tirx.reinterpret("float32", here + step))
         body = tirx.stmt_seq(body, tir.store(cursor, 0, tirx.reinterpret("int32", fenced)))
         block.add(tir.store(cursor, 0, start), tirx.For(index, 0, count, tirx.ForKind.SERIAL, body))
         return block.finish()

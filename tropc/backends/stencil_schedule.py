@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 
 from tvm import tirx
 
@@ -35,7 +35,7 @@ class _Totals:
     """A vector for each cell, which starts as the reducer's identity. Sums of halves are float32."""
 
     def __init__(self, block: Block, cells: Sequence[Cell], reducer: Reducer, kernel: "_Kernel") -> None:
-        self._width, self._step = kernel.width, kernel.step(reducer)
+        self._width, self._step, self._pin = kernel.width, kernel.step(reducer), kernel.pin
         self.dtype = FLOAT32 if reducer == "sum" else kernel.dtype
         self._registers = {cell: block.local(self._width, self.dtype.name) for cell in cells}
         empty = tir.splat(tir.constant(REDUCER_IDENTITY[reducer], self.dtype.name), self._width)
@@ -48,6 +48,7 @@ class _Totals:
         if tir.element_type(vector) != self.dtype.name:
             vector = tirx.Cast(self[cell].ty, vector)
         block.add(tir.store(self._registers[cell], 0, self._step(self[cell], vector)))
+        self._pin(block, self[cell])
 
 
 class _Kernel:
@@ -61,6 +62,8 @@ class _Kernel:
         self.tile, self.width = best_tile(self.problem, stencil.rows), self.problem.width
         self.memory = {view: self.outside.declare(view, pointers) for view in stencil.views}
         self.scan = Scan(self.outside, self.width, self.dtype) if scans else None
+        # If LLVM knows the value, it inserts it lane by lane.
+        self.padding = self.outside.bind(tir.opaque(self.splat(stencil.padding)))
 
     def splat(self, value: float) -> Expr:
         return tir.splat(tir.constant(value, self.dtype.name), self.width)
@@ -71,10 +74,27 @@ class _Kernel:
     def extreme(self, block: Block, vectors: Sequence[Expr]) -> Expr:
         arithmetic = self.stencil.arithmetic
         # With a shuffle for each term, the spare pipes are taken.
-        is_shuffling = self.problem.across.stride > 1 and self.tile.outputs == 1
+        is_shuffling = self.problem.lane_stride > 1 and self.tile.outputs == 1
         if self.stencil.careful or self.stencil.flat or is_shuffling:
             return functools.reduce(lambda a, b: block.bind(self.step(arithmetic.window)(a, b)), vectors)
         return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit, floats_first=True)
+
+    def pin(self, block: Block, *vectors: Expr) -> None:
+        if not (self.unit.in_order_latency or self.unit.hoists_loads):  # where others have the last word
+            block.add(*map(tir.pin, vectors))
+
+    def winners(self, block: Block, vector: Expr) -> Expr:
+        """The first of each result's lanes gets the extreme of them all."""
+        step, vector, phases = (
+            self.step(self.stencil.arithmetic.window),
+            block.bind(vector),
+            self.problem.phases,
+        )
+        for turn in range((phases + 1) // 2, 0, -1):
+            lanes = (lane - lane % phases + (lane + turn) % phases for lane in range(self.width))
+            turned = block.bind(tir.shuffle([vector], [lane % self.width for lane in lanes]))
+            vector = block.bind(step(vector, turned))
+        return vector
 
     def at(self, block: Block, view: View, index: Expr) -> TirBuffer:
         return block.memory_at(tir.address(self.memory[view], index))
@@ -98,57 +118,55 @@ class _Plane:
         self.kernel, self.block, self.starts, self._line, self._shift = kernel, block, starts, line, shift
         self._length, self._width = kernel.stencil.x.shape[-1], kernel.width
         self._origin, self._unscanned = _origin(kernel, starts), set[tuple[int, int]]()
+        self._prefetches: Iterator[Stmt] = iter(())
         self._dense, self.vector = functools.cache(self._load), functools.cache(self._vector)
 
     def shifted(self, block: Block, columns: Expr) -> "_Plane":
         return _Plane(self.kernel, block, self.starts, self._line, columns)
 
+    def _read(self, line: int, column: int) -> Expr:
+        """The neighbours from that column on, with padding for those outside the row."""
+        (memory, offset), padding = self._line(line), self.kernel.padding
+        start, columns = self._shift + (offset - self._origin), range(column, column + self._width)
+        inside = [0 <= each < self._length for each in columns]
+        if all(inside):
+            return tir.load(memory, start + column, self._width)
+        if not any(inside):
+            return padding
+        if self.kernel.unit.masks_loads:
+            return tir.masked_load(memory, start + column, inside, padding)
+        nearest = max(0, min(column, self._length - self._width))
+        rotated = [(each - nearest) % (2 * self._width) for each in columns]
+        return tir.shuffle([tir.load(memory, start + nearest, self._width), padding], rotated)
+
     def _load(self, line: int, column: int) -> Expr:
-        memory, offset = self._line(line)
-        vector = self.block.bind(
-            tir.load(memory, self._shift + (offset + column - self._origin), self._width)
-        )
+        vector = self.block.bind(self._read(line, column))
+        self.block.add(*islice(self._prefetches, 1))
         if self.kernel.scan and (line, column) in self._unscanned:
             self.kernel.scan.include(self.block, vector)
+            self.kernel.pin(self.block, *self.kernel.scan.so_far)
         return vector
 
-    def _covering(self, first: int, stop: int) -> list[int]:
-        """The starts of whole vectors inside a row that hold its columns from `first` up to `stop`."""
-        wanted = (start for start in range(first, stop, self._width) if -self._width < start < self._length)
-        return list(dict.fromkeys(max(0, min(start, self._length - self._width)) for start in wanted))
-
     def _vector(self, line: int, vector: int, tap: int) -> Expr:
-        across, width = self.kernel.stencil.sweeps[2], self._width
-        first = across.reach(self.starts[vector], tap)
-        columns = range(first, first + width * across.stride, across.stride)
-        # The taps of one stride share their loads.
-        base = first - (across.reach(0, tap) - self.kernel.problem.span.start) % across.stride
-        starts = self._covering(base, base + width * across.stride)
-        padding = self.kernel.splat(self.kernel.stencil.padding)
-        if across.stride == 1 and starts == [first]:
+        problem, width = self.kernel.problem, self._width
+        first, stride = problem.across.reach(self.starts[vector], tap), problem.lane_stride
+        if stride == 1:
             return self._dense(line, first)
-        if not starts:
-            return padding
-        lanes = {start + lane: n * width + lane for n, start in enumerate(starts) for lane in range(width)}
-        picked = tir.shuffle(
-            [self._dense(line, start) for start in starts], [lanes.get(c, 0) for c in columns]
-        )
-        if not all(column in lanes for column in columns):
-            kept = [lane + width * (column not in lanes) for lane, column in enumerate(columns)]
-            picked = tir.shuffle([picked, padding], kept)
-        return self.block.bind(picked)
+        # The taps of one stride share their loads.
+        phase = (problem.across.reach(0, tap) - problem.span.start) % stride
+        dense = [self._dense(line, first - phase + n * width) for n in range(stride)]
+        return self.block.bind(tir.shuffle(dense, range(phase, stride * width, stride)))
 
     @contextmanager
-    def scanning(self, lines: Sequence[int]) -> Iterator[None]:
-        """Scans the columns up to where the next tile starts, or all that are read if none follows."""
-        problem, stride = self.kernel.problem, self.kernel.stencil.sweeps[2].stride
+    def passing(self, lines: Sequence[int], prefetches: Iterator[Stmt]) -> Iterator[None]:
+        """Scans the tile's share of the lines, and prefetches between loads, since a burst would stall."""
+        self._prefetches = prefetches
         for start in self.starts if self.kernel.scan else ():
-            first, is_last = start * stride + problem.span.start, start + self._width >= problem.length
-            stop = first + (len(problem.span) if is_last else self._width * stride)
-            self._unscanned.update(product(lines, self._covering(first, stop)))
+            self._unscanned.update(product(lines, self.kernel.problem.scanned(start)))
         yield
         for line, column in sorted(self._unscanned):
             self._dense(line, column)
+        self.block.add(*prefetches)
 
 
 def _origin(kernel: _Kernel, starts: Sequence[int]) -> int:
@@ -161,6 +179,19 @@ def _either(block: Block, condition: Expr, if_true: TirBuffer, if_false: TirBuff
     pointers = [tir.address(memory, 0) for memory in (if_true, if_false)]
     chosen = tirx.Select(condition, *(tirx.reinterpret("uint64", pointer) for pointer in pointers))
     return block.memory_at(tirx.reinterpret(pointers[0].ty, chosen))
+
+
+def _in_turn(memory: TirBuffer, start: Expr, stride: int, count: int, width: int) -> Expr:
+    """So many elements, again and again."""
+    if count == 1:
+        return tir.load(memory, start, width, 0)
+    if width % count == 0:
+        return tir.shuffle([tir.load(memory, start, count, stride)], [lane % count for lane in range(width)])
+    # As blends of broadcasts: LLVM would piece the vector together.
+    vector, *others = (tir.opaque(tir.load(memory, start + n * stride, width, 0)) for n in range(count))
+    for n, other in enumerate(others, 1):
+        vector = tir.shuffle([vector, other], [lane + width * (lane % count == n) for lane in range(width)])
+    return vector
 
 
 def _shared_extremes(
@@ -204,14 +235,16 @@ class _Tile:
         down = self.stencil.sweeps[1]
         return row * down.stride + tap * down.dilation
 
-    def _plane(self, block: Block, channel: Expr, depth: Expr) -> _Plane:
+    def _plane(self, block: Block, channel: Expr, depth: Expr) -> tuple[_Plane, Iterator[Stmt]]:
         stencil, kernel, (sample, group, _, position) = self.stencil, self.kernel, self.place
         (planes, _, across), (*_, height, _), pitch = stencil.sweeps, stencil.x.shape, stencil.x.strides[-2]
         padded = position * planes.stride + depth * planes.dilation
         start = tir.position([sample, group, channel, padded - planes.before], stencil.x.strides)
         plane = kernel.at(block, stencil.x, start + self.moved * across.stride + _origin(kernel, self.starts))
         first = block.memory_at(tir.address(plane, self.band[1]))
-        self._prefetch(block, stencil.x, start, self.band[1], stencil.sweeps[1].stride, across.stride)
+        ahead = self._prefetches(
+            block, stencil.x, start, self.band[1], stencil.sweeps[1].stride, across.stride
+        )
         border = kernel.memory[stencil.border] if stencil.border else None
         if stencil.real_planes:
             is_real = tirx.NE(tir.load(kernel.memory[stencil.real_planes], padded), 0)
@@ -227,7 +260,7 @@ class _Tile:
 
         if any(bunch.repeats > 1 for bunch in self.bunches):  # their loops find the pointers ready
             list(map(line, self.lines))
-        return _Plane(kernel, block, self.starts, line)
+        return _Plane(kernel, block, self.starts, line), ahead
 
     def _weights(
         self, block: Block, channel: Expr, depth: Expr, column: Expr = 0
@@ -238,7 +271,7 @@ class _Tile:
         @functools.cache
         def weight(output: int, tap: Tap) -> Expr:
             at = tir.position([0, output, 0, 0, *tap], w.strides)
-            return block.bind(tir.load(memory, at, kernel.width, 0))
+            return block.bind(_in_turn(memory, at, w.strides[-1], kernel.problem.phases, kernel.width))
 
         return weight
 
@@ -276,7 +309,7 @@ class _Tile:
 
     def _one_plane(self, channel: Expr, depth: Expr, totals: _Totals) -> Stmt:
         block = Block()
-        plane, weight = self._plane(block, channel, depth), self._weights(block, channel, depth)
+        (plane, ahead), weight = self._plane(block, channel, depth), self._weights(block, channel, depth)
 
         def one_round(bunch: Bunch, index: Expr) -> Stmt:
             inner, columns = Block(), index * bunch.step
@@ -284,7 +317,7 @@ class _Tile:
             self._bunch(moved, self._weights(inner, channel, depth, columns), bunch, totals)
             return inner.finish()
 
-        with plane.scanning(self.lines):
+        with plane.passing(self.lines, ahead):
             if self.stencil.flat:
                 winners, tap = self._flat_windows(plane), self.stencil.taps[0]
                 for cell in self.cells:
@@ -296,23 +329,24 @@ class _Tile:
                     block.add(tir.loop(bunch.repeats, functools.partial(one_round, bunch)))
         return block.finish()
 
-    def _prefetch(self, block: Block, view: View, plane: Expr, band: Expr, down: int, across: int) -> None:
+    def _prefetches(
+        self, block: Block, view: View, plane: Expr, band: Expr, down: int, across: int
+    ) -> Iterator[Stmt]:
         """Hardware prefetchers lose track of many rows side by side. So the tiles of a band fetch a later
         one, each its share in the order of memory. The strides are `down` and `across`."""
         if view.size <= _CACHED:
-            return
+            return iter(())
         height = view.shape[-2]
         lines, pitch = self.stencil.rows * down if height > 1 else 1, view.strides[-2] if height > 1 else 0
         ahead = max(lines * pitch, _LEAST_AHEAD)
         share = self.kernel.at(block, view, plane + ahead + (self.moved + self.starts[0]) * (across * lines))
         first = block.memory_at(tir.address(share, band))
-        for offset in range(0, len(self.starts) * self.kernel.width * across * lines, _LINE):
-            block.add(tir.prefetch(first, offset, cache_level=1))
+        count = len(self.starts) * self.kernel.problem.results * across * lines
+        return (tir.prefetch(first, offset, cache_level=1) for offset in range(0, count, _LINE))
 
     def _store(self, block: Block, totals: _Totals) -> None:
-
-        stencil, kernel = self.stencil, self.kernel
-        count, views = min(kernel.width, kernel.problem.length), (stencil.target, *stencil.extras)
+        stencil, kernel, problem = self.stencil, self.kernel, self.kernel.problem
+        count, views = min(problem.results, problem.length), (stencil.target, *stencil.extras)
         planes = (
             kernel.at(block, view, tir.position([*self.place, 0, self.moved], view.strides)) for view in views
         )
@@ -320,29 +354,37 @@ class _Tile:
             block.memory_at(tir.address(plane, offset))
             for plane, offset in zip(planes, self.band[2:], strict=True)
         )
+        first = tir.position(self.place, stencil.target.strides)
+        ahead = [
+            self._prefetches(
+                block, stencil.target, first + output * stencil.target.strides[2], self.band[2], 1, 1
+            )
+            for output in range(self.outputs)
+        ]
         for row, vector, output in self.cells:
             index, values = [0, 0, output, 0, row, self.starts[vector]], [totals[row, vector, output]]
             for view, memory in zip(stencil.extras, extras, strict=True):
                 loaded = tir.load(memory, tir.position(index, view.strides), count, view.strides[-1])
                 values.append(loaded)
-            values[0] = (
-                block.bind(tir.shuffle(values[:1], range(count))) if count < kernel.width else values[0]
-            )
+            if problem.phases > 1 and not problem.has_two_stages:
+                values[0] = kernel.winners(block, values[0])
+            if count < kernel.width:
+                values[0] = block.bind(
+                    tir.shuffle(values[:1], range(0, count * problem.phases, problem.phases))
+                )
             types = [totals.dtype, *(view.buffer.dtype for view in stencil.extras)]
             value = compute(
                 block, stencil.epilogue, list(zip(values, types, strict=True)), count, kernel.unit
             )
             block.add(tir.store(target, tir.position(index, stencil.target.strides), value))
-        for output in range(self.outputs):
-            plane = tir.position(self.place, stencil.target.strides) + output * stencil.target.strides[2]
-            self._prefetch(block, stencil.target, plane, self.band[2], 1, 1)
+            block.add(*islice(ahead[output], 1))
 
     def code(self) -> Stmt:
         block, problem, arithmetic = Block(), self.kernel.problem, self.stencil.arithmetic
         totals = _Totals(
             block, self.cells, arithmetic.channel if problem.channels > 1 else arithmetic.window, self.kernel
         )
-        is_one_piece = problem.planes == 1 and (
+        is_one_piece = problem.planes == problem.phases == 1 and (
             self.stencil.flat or sum(b.repeats for b in self.bunches) == 1
         )
 
@@ -353,7 +395,7 @@ class _Tile:
             windows = _Totals(inner, self.cells, arithmetic.window, self.kernel)
             inner.add(tir.loop(problem.planes, lambda depth: self._one_plane(channel, depth, windows)))
             for cell in self.cells:
-                totals.include(inner, cell, windows[cell])
+                totals.include(inner, cell, self.kernel.winners(inner, windows[cell]))
             return inner.finish()
 
         block.add(tir.loop(problem.channels, one_channel))
@@ -367,7 +409,7 @@ def _row_of_tiles(kernel: _Kernel, place: list[Expr], band: list[Expr], outputs:
     def tile(starts: Sequence[int], moved: Expr = 0) -> Stmt:
         return _Tile(kernel, place, band, outputs, starts, moved).code()
 
-    first = range(looped.start, looped.start + looped.step, kernel.width)
+    first = range(looped.start, looped.start + looped.step, kernel.problem.results)
     loop = [tir.loop(len(looped), lambda index: tile(first, index * looped.step))] if looped else []
     return tirx.stmt_seq(*map(tile, before), *loop, *map(tile, after))
 

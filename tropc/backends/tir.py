@@ -1,5 +1,6 @@
 """Small builders for TIR over strided views."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -41,6 +42,11 @@ def intrinsic(name: str) -> Callable[..., Expr]:
     return lambda *operands: tirx.call_llvm_pure_intrin(operands[0].ty.dtype, name, *operands)
 
 
+def opaque(floats: Expr) -> Expr:
+    """The same, but LLVM knows nothing of where they came from."""
+    return intrinsic("llvm.arithmetic.fence")(floats)
+
+
 def pointer_type(dtype: str) -> PointerType:
     return PointerType(PrimType(dtype), "global")
 
@@ -68,6 +74,13 @@ def load(buffer: TirBuffer, index: Expr, lanes: int = 1, stride: int = 1) -> Exp
     return tirx.BufferLoad(buffer, [_span(index, lanes, stride)])
 
 
+def masked_load(buffer: TirBuffer, index: Expr, wanted: Sequence[bool], others: Expr) -> Expr:
+    """Only the `wanted` lanes are read, and the others' addresses need not be valid."""
+    bits = tirx.Shuffle([tirx.const(int(lane), "int32") for lane in wanted], list(range(len(wanted))))
+    mask = tirx.NE(bits, splat(tirx.const(0, "int32"), len(wanted)))
+    return tirx.call_llvm_intrin(others.ty, "llvm.masked.load", address(buffer, index), mask, others)
+
+
 def store(buffer: TirBuffer, index: Expr, value: Expr, stride: int = 1) -> Stmt:
     return tirx.BufferStore(buffer, value, [_span(index, lanes_of(value), stride)])
 
@@ -82,6 +95,11 @@ def prefetch(buffer: TirBuffer, index: Expr, cache_level: int = 2) -> Stmt:
     return tirx.Evaluate(
         tirx.call_llvm_intrin("void", "llvm.prefetch", address(buffer, index), for_reading, locality, data)
     )
+
+
+def pin(value: Expr) -> Stmt:
+    """Becomes no instruction, but LLVM cannot put `value` off, and have its operands wait on the stack."""
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.fake.use", value))
 
 
 def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
@@ -113,6 +131,21 @@ def substituted(statement: Stmt, variable: Expr, value: Expr) -> Stmt:
     return tvm_ffi.structural_map(
         statement, (tirx.Var, lambda each: value if each.same_as(variable) else each)
     )
+
+
+def in_chunks(loop: Stmt, most: int) -> tuple[int, Callable[[Expr], Stmt]]:
+    """How many chunks of at most `most` iterations cover the loop, and the code for one."""
+    extent = int(loop.extent)
+    size = next((size for size in range(most, most // 2, -1) if extent % size == 0), most)
+    count = math.ceil(extent / size)
+
+    def chunk(index: Expr) -> Stmt:
+        inner = tirx.Var("i", "int32")
+        length = tirx.Select(index < count - 1, size, extent % size) if extent % size else size
+        moved = substituted(loop.body, loop.loop_var, index * size + inner)
+        return tirx.For(inner, 0, length, tirx.ForKind.SERIAL, moved)
+
+    return count, chunk
 
 
 def unrolled(extents: Sequence[int], body: Callable[[list[Expr]], Stmt]) -> Stmt:

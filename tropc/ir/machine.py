@@ -59,6 +59,11 @@ class VectorUnit:
         return self.bytes // self.lane_bytes
 
     @property
+    def masks_loads(self) -> bool:
+        """Whether one load fills some lanes from memory, and the others from a register."""
+        return self.bytes == 64
+
+    @property
     def widths(self) -> list[int]:
         """Of the vectors worth using, widest first. LLVM makes two lanes of Helium slower than scalars."""
         halved = [self.lanes >> halvings for halvings in range(self.lanes.bit_length())]

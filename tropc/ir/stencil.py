@@ -33,6 +33,9 @@ class Stencil:
 
     Windows that reach past the first or last row or plane read `border` there. If they reach past planes,
     `real_planes` has a 0 for each plane of padding, and a 1 for each of `x`.
+
+    If it is `interleaved`, each of `taps` stands for as many neighbouring ones as the stride along a row. A
+    result then has that many lanes, so vectors of `x` are used as they lie, and only winners are shuffled.
     """
 
     arithmetic: Arithmetic
@@ -50,6 +53,7 @@ class Stencil:
     extras: tuple[View, ...] = ()
     # Whether the taps of each window have one weight, which can then be added once, to the winner.
     flat: bool = False
+    interleaved: bool = False
     # Without `careful`, the result is right only if x + w is never NaN.
     careful: bool = False
     choice: Choice | None = None  # whose tile is to be used
@@ -58,6 +62,11 @@ class Stencil:
     def views(self) -> tuple[View, ...]:
         optional = (view for view in (self.border, self.real_planes) if view)
         return (self.target, self.x, self.w, self.bands, *optional, *self.extras)
+
+    @property
+    def phases(self) -> int:
+        """The lanes that one result has."""
+        return self.sweeps[2].stride if self.interleaved else 1
 
     @property
     def multiplies(self) -> bool:

@@ -116,6 +116,7 @@ class Problem:
     has_two_stages: bool
     widens: bool  # a sum of halves takes two registers
     flat: bool
+    phases: int
     careful: bool
     epilogue_calls: int
     chosen: TileShape | None
@@ -137,6 +138,7 @@ class Problem:
             has_two_stages=channels > 1 and arithmetic.window != arithmetic.channel,
             widens=channels > 1 and arithmetic.total_type(stencil.x.buffer.dtype) != stencil.x.buffer.dtype,
             flat=stencil.flat,
+            phases=stencil.phases,
             careful=stencil.careful,
             epilogue_calls=len(calls(stencil.epilogue)),
             chosen=chosen_tile(stencil.choice, unit),
@@ -165,45 +167,73 @@ class Problem:
     @cached_property
     def width(self) -> int:
         """The lanes that are used. If a row of the result is shorter, they are stored in part."""
-        return floor_power_of_two(min(self.unit.lanes, self.x_length, 2 * self.length - 1))
+        widest = self.unit.lanes if self.unit.masks_loads else min(self.unit.lanes, self.x_length)
+        return floor_power_of_two(min(widest, 2 * self.length * self.phases - 1))
+
+    @cached_property
+    def results(self) -> int:
+        """In one vector."""
+        return self.width // self.phases
+
+    @cached_property
+    def lane_stride(self) -> int:
+        """The columns of x between neighbouring lanes."""
+        return self.across.stride // self.phases
 
     @cached_property
     def span(self) -> range:
         """The columns of x that the vector at the start of a row reads, in whole strides."""
-        columns, stride = [column for _, column in self.taps], self.across.stride
+        columns, stride = [column for _, column in self.taps], self.lane_stride
         first, last = (self.across.reach(0, pick(columns)) for pick in (min, max))
         return range(first, first + (last - first) // stride * stride + self.width * stride)
 
     @cached_property
     def interior(self) -> range:
         """The starts of the vectors that can share one loop: all but the last, if they stay inside x."""
-        step = self.width * self.across.stride
+        step = self.results * self.across.stride
         first = max(0, math.ceil(-self.span.start / step))
-        stop = min((self.x_length - self.span.stop) // step + 1, (self.length - 1) // self.width)
-        return range(first * self.width, max(first, stop) * self.width, self.width)
+        stop = min((self.x_length - self.span.stop) // step + 1, (self.length - 1) // self.results)
+        return range(first * self.results, max(first, stop) * self.results, self.results)
+
+    def scanned(self, start: int) -> list[int]:
+        """Where the vectors begin that are scanned for NaN along with the results from `start`.
+
+        Together, those of a row hold all that it reads. They are chosen among those that its taps load.
+        """
+        span, stride = self.span, self.lane_stride
+        loaded = (
+            span.start + (self.across.reach(0, tap) - span.start) // stride * stride for _, tap in self.taps
+        )
+        origin = start * self.across.stride
+        first = origin + max(offset for offset in loaded if offset <= max(0, span.start))
+        is_last = start + self.results >= self.length
+        stop = min(
+            self.x_length, origin + span.stop if is_last else first + self.results * self.across.stride
+        )
+        return [min(column, origin + span.stop - self.width) for column in range(first, stop, self.width)]
 
     def columns(self, vectors: int) -> tuple[list[list[int]], range, list[list[int]]]:
         """The starts of the tiles before the loop, in it, and after it."""
         looped = self.interior[: len(self.interior) // vectors * vectors]
-        last = max(0, self.length - self.width)
+        last = max(0, self.length - self.results)
 
         def tiles(start: int, stop: int) -> list[list[int]]:
-            starts = [min(each, last) for each in range(start, min(stop, self.length), self.width)]
+            starts = [min(each, last) for each in range(start, min(stop, self.length), self.results)]
             return [starts[n : n + vectors] for n in range(0, len(starts), vectors)]
 
         if not looped:
             return [], looped, tiles(0, self.length)
-        return tiles(0, looped.start), looped[::vectors], tiles(looped[-1] + self.width, self.length)
+        return tiles(0, looped.start), looped[::vectors], tiles(looped[-1] + self.results, self.length)
 
     @cached_property
     def rolls(self) -> bool:
         """Whether like bunches can share a loop, which they can if every load is a plain one."""
-        reach = self.across.reach(self.length - 1, max(column for _, column in self.taps))
-        is_inside = self.span.start >= 0 and reach < self.x_length and self.length >= self.width
-        return is_inside and self.across.stride == 1 and not self.flat
+        stop = (self.length - self.results) * self.across.stride + self.span.stop
+        is_inside = self.span.start >= 0 and stop <= self.x_length and self.length >= self.results
+        return is_inside and self.lane_stride == 1 and not self.flat
 
     def bunches(self, most: int) -> list[Bunch]:
-        bunches = _bunched(self.taps, most, self.flat, by_rows=self.across.stride > 1)
+        bunches = _bunched(self.taps, most, self.flat, by_rows=self.lane_stride > 1)
         return _rolled(tuple(bunches)) if self.rolls and len(bunches) > 3 else list(map(Bunch, bunches))
 
     @lru_cache(4096)  # noqa: B019
@@ -227,7 +257,7 @@ class Problem:
             )
         stages = 1 + (self.has_two_stages and len(bunches) * bunches[0].repeats * self.planes > 1)
         kept_x = size * tile.vectors if tile.rows > 1 else size if tile.outputs > 1 else 0
-        if self.across.stride > 1:
+        if self.lane_stride > 1:
             # Bunches by rows meet the same vectors again, which LLVM keeps; and shuffles have their patterns.
             if tile.rows > _MOST_STRIDED_ROWS:
                 return False
@@ -250,7 +280,7 @@ class Problem:
 
     def _step_cycles(self, tile: Tile, outputs: int) -> float:
         """For one plane of one channel, on a core with two arithmetic pipes and two load ports."""
-        unit, stride, bunches = self.unit, self.across.stride, self.bunches(tile.bunch)
+        unit, stride, bunches = self.unit, self.lane_stride, self.bunches(tile.bunch)
         fetches, _, lines = self._fetches(tile.rows, tile.bunch)
         cells, count = tile.rows * tile.vectors * outputs, sum(bunch.repeats for bunch in bunches)
         slots: float
@@ -282,9 +312,9 @@ class Problem:
             )
 
         column = sum(count * tile_cycles(size) for count, size in share_rows(self.outputs, tile.outputs))
-        tiles = math.ceil(self.height / tile.rows) * math.ceil(self.length / self.width) / tile.vectors
+        tiles = math.ceil(self.height / tile.rows) * math.ceil(self.length / self.results) / tile.vectors
         tall = 1 + self.costs.tall * max(0, tile.rows - _FREE_ROWS)
-        wide = 1 + self.costs.wide * (tile.vectors - 1) * (self.across.stride > 1)
+        wide = 1 + self.costs.wide * (tile.vectors - 1) * (self.lane_stride > 1)
         return column * tiles * tall * wide
 
     def _tiles(self, rows: int | None) -> Iterator[Tile]:

@@ -35,12 +35,14 @@ def _flat_compares(stencil: Stencil, unit: VectorUnit) -> float:
         windows = [frozenset(problem.down.reach(row, tap) for tap in taps) for row in range(stencil.rows)]
         in_band += len(frozenset.union(*windows)) * (len(columns) - 1) + _shared_compares(windows)
     tiles = sum(count for count, _ in share_rows(problem.outputs, tile.outputs))
-    return in_band / stencil.rows * tiles / problem.outputs
+    in_lanes = in_band / stencil.rows * tiles / problem.outputs
+    return in_lanes * stencil.phases + stencil.phases - 1
 
 
 def _windows(stencil: Stencil, unit: VectorUnit) -> Windows:
     _, _, channels, planes, *_ = stencil.w.shape
-    count, taps = stencil.target.size * channels, len(stencil.taps)
+    count = stencil.target.size * channels
+    taps = len({(row, column + phase) for row, column in stencil.taps for phase in range(stencil.phases)})
     adds, compares = (1, _flat_compares(stencil, unit)) if stencil.flat else (taps, taps - 1)
     return Windows(count * planes * adds, round(count * (planes * compares + planes - 1)))
 

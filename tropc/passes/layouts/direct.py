@@ -7,6 +7,7 @@ columns, and then along its rows, first over neighbours and then over taps that 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -15,12 +16,12 @@ from tropc.ir.expression import IDENTITY, Literal
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import INT32, REDUCER_IDENTITY, Convolution, Value
 from tropc.ir.program import Assignment, Special
-from tropc.ir.stencil import Stencil, Sweep
+from tropc.ir.stencil import Stencil, Sweep, Tap
 from tropc.ir.view import Storage, View
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.layouts.windows import border_value, padded_input
 from tropc.passes.placement import border_of
-from tropc.passes.staging import SHORT_STRIDE, assignment_cycles
+from tropc.passes.staging import SHORT_STRIDE, assignment_cycles, floor_power_of_two
 from tropc.passes.stencil_tiling import MAX_TERMS, VECTORS, Problem, best_tile, stencil_cycles
 
 SCHEDULE = "stencil"
@@ -36,6 +37,19 @@ def _live_taps(op: Convolution, weights: np.ndarray) -> np.ndarray:
     """Of a plane of the kernel: whether any window has that tap."""
     masked = (weights == REDUCER_IDENTITY[op.arithmetic.window]) & op.arithmetic.masks
     return ~masked.reshape(-1, *_in_3d(weights.shape[2:], 1)[1:]).all(0)
+
+
+def _taps(op: Convolution, together: int) -> tuple[Tap, ...] | None:
+    """The first of each so many neighbours in a row. These cover the live taps, some twice, if any can."""
+    assert op.w.data is not None
+    taps: list[Tap] = []
+    for row, is_live in enumerate(_live_taps(op, op.w.data)):
+        edges = np.flatnonzero(np.diff(is_live, prepend=False, append=False)).tolist()
+        for first, stop in zip(edges[::2], edges[1::2], strict=True):
+            if stop - first < together:
+                return None
+            taps += [(row, min(column, stop - together)) for column in range(first, stop, together)]
+    return tuple(taps)
 
 
 def live_weights(op: Convolution, weights: np.ndarray) -> np.ndarray:
@@ -78,6 +92,8 @@ def _stencil(
     extras: Sequence[View],
     unit: VectorUnit,
     choice: Choice | None = None,
+    *,
+    interleaved: bool = False,
 ) -> Stencil:
     """`op` gives the geometry and the weights' values, and `x` has its size."""
     assert op.w.data is not None
@@ -87,16 +103,17 @@ def _stencil(
     stencil = Stencil(
         op.arithmetic,
         (planes, down, across),
-        tuple((int(row), int(column)) for row, column in np.argwhere(_live_taps(op, op.w.data))),
+        _taps(op, across.stride if interleaved else 1) or (),
         rows=1,
         target=target,
         x=x,
         w=w.repeat(2, *[1] * (5 - w.rank)).split(0, w.shape[0] // op.groups),
         bands=x,
-        padding=border_value(op),
+        padding=border_value(op) if border_of(op) else REDUCER_IDENTITY[op.arithmetic.window],
         epilogue=op.epilogue,
         extras=tuple(extras),
         flat=_is_flat(op, op.w.data),
+        interleaved=interleaved,
         choice=choice,
     )
     stencil = _with_rows(stencil, best_tile(Problem.of(stencil, unit)).rows)
@@ -127,14 +144,18 @@ def _finish(attempt: Attempt, variant: str, stencils: Sequence[Stencil]) -> Layo
     return replace(attempt.layout(SCHEDULE, cycles * handicap), stencils=stencils, variant=variant)
 
 
-def _in_one_pass(op: Convolution, attempt: Attempt, *, copies: bool) -> Layout | None:
+def _in_one_pass(op: Convolution, attempt: Attempt, *, copies: bool, interleaved: bool) -> Layout | None:
     """With `copies`, the input is padded first, so that the bunches of a large window can share a loop."""
     planar, placement = range(len(op.x.shape)), attempt.placement
     unpadded = replace(op, pads=((0, 0),) * len(op.pads))
     x = padded_input(op if copies else unpadded, attempt, planar)
     views = x, placement[op.w], attempt.target(planar), placement.extras(op)
-    stencil = _stencil(unpadded if copies else op, *views, attempt.unit, attempt.choice)
-    return _finish(attempt, "padded first" if copies else "in place", [stencil])
+    stencil = _stencil(
+        unpadded if copies else op, *views, attempt.unit, attempt.choice, interleaved=interleaved
+    )
+    return _finish(
+        attempt, ("padded first" if copies else "in place") + ", interleaved" * interleaved, [stencil]
+    )
 
 
 def _pass_over(
@@ -225,12 +246,20 @@ def _suits(op: Convolution, weights: np.ndarray, unit: VectorUnit) -> bool:
     )
 
 
+def _may_interleave(op: Convolution) -> bool:
+    stride = op.strides[-1]
+    fills_a_vector = op.x.shape[-1] >= floor_power_of_two(2 * stride - 1)
+    return stride > op.dilations[-1] == 1 and fills_a_vector and bool(_taps(op, stride))
+
+
 def direct_layouts(op: Convolution, new_attempt: Callable[[], Attempt], unit: VectorUnit) -> Iterator[Layout]:
     if (weights := op.w.data) is None or not _suits(op, weights, unit):
         return
-    found = [_in_one_pass(op, new_attempt(), copies=False)]
-    if border_of(op) and op.w.shape[-1] >= _LONG_WINDOW:
-        found.append(_in_one_pass(op, new_attempt(), copies=True))
+    may_copy = bool(border_of(op)) and op.w.shape[-1] >= _LONG_WINDOW
+    found = [
+        _in_one_pass(op, new_attempt(), copies=copies, interleaved=interleaved)
+        for copies, interleaved in product({False, may_copy}, {False, _may_interleave(op)})
+    ]
     is_box = op.w.shape[:2] == (op.groups, 1) and np.isfinite(weights).all() and _is_flat(op, weights)
     if is_box and op.taps > _LONG_WINDOW:
         found.append(_separated(op, new_attempt()))
