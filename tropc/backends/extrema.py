@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tropc.backends import float_order, tir
-from tropc.backends.tir import SECOND_ON_NAN, Expr
+from tropc.backends.tir import Expr
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_FUNCTION, Arithmetic, Reducer
 
 COMBINE = {"add": tirx.Add, "multiply": tirx.Mul}
+# The same choice among signed integers if it is not negative, and among unsigned ones if all floats are.
+_ON_BITS = {"max": (tirx.Max, tirx.Min), "min": (tirx.Min, tirx.Max)}
 # The share of a bunch's comparisons that best balances the pipes, measured on Zen 5.
 _INTEGER_SHARE = 0.6
 _FEWEST_AS_INTEGERS = 4  # below this, the two candidates save no float comparison worth their cost
@@ -31,9 +33,10 @@ def reduction_step(
     if may_meet_nan or unit.propagates_nan:
         return functools.partial(float_order.keeping_nan, name, unit)
     if arithmetic.orders_as_integers and unit.compares_integers:
-        # Without the fence, LLVM regroups the comparisons of several taps, and runs out of registers.
-        fence = tir.intrinsic("llvm.arithmetic.fence")
-        return lambda a, b: fence(on_bits(SECOND_ON_NAN[name], "int32", (a, b)))
+        signed, unsigned = _ON_BITS[reducer]
+        pick, dtype = (unsigned, "uint32") if arithmetic.winners_are_negative else (signed, "int32")
+        # Or LLVM regroups the comparisons of several taps, and runs out of registers.
+        return lambda a, b: tir.opaque(on_bits(pick, dtype, (a, b)))
     return functools.partial(float_order.of_numbers, name, unit)
 
 
@@ -50,7 +53,7 @@ def extreme_of(
     if not unit.spare_integer_pipes or arithmetic.orders_as_integers or len(values) < _FEWEST_AS_INTEGERS:
         return functools.reduce(step, values)
     as_integers = int(len(values) * _INTEGER_SHARE) + 1
-    signed, unsigned = (tirx.Max, tirx.Min) if arithmetic.window == "max" else (tirx.Min, tirx.Max)
+    signed, unsigned = _ON_BITS[arithmetic.window]
     integers, floats = values[:as_integers], values[as_integers:]
     candidates = on_bits(signed, "int32", integers), on_bits(unsigned, "uint32", integers)
     return functools.reduce(step, [*floats, *candidates] if floats_first else [*candidates, *floats])

@@ -17,6 +17,7 @@ from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
 from tropc.backends.cortex_m.tile import core_tile
+from tropc.backends.settled_signs import settled_form, switching
 from tropc.backends.shared_loops import unit_of_work
 from tropc.backends.tap_table import TapTable
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
@@ -188,8 +189,16 @@ def _region(region: Nest, pointers: dict[Buffer, Expr], unit: VectorUnit) -> Stm
         block = Block()
         result = block.local(rows * vectors * lanes, region.result_type.name)
         starts = [tir.address(memory, tir.position(indices, view.strides)) for view, memory in operands]
-        reduction = _reduction(block, tile, starts, result, table, unit)
-        block.add(reduction if unit.core else _prefetching(reduction, region, operands[1][1], indices))
+
+        def reduction(form: Nest) -> Stmt:
+            loops = _reduction(block, form, starts, result, table, unit)
+            return loops if unit.core else _prefetching(loops, region, operands[1][1], indices)
+
+        if settled := settled_form(tile, unit):
+            totals = [tir.load(result, cell * lanes, lanes) for cell in range(rows * vectors)]
+            block.add(switching(tile, reduction(tile), reduction(settled), totals))
+        else:
+            block.add(reduction(tile))
 
         for row in range(rows):
             for start in range(0, width, lanes):

@@ -75,6 +75,7 @@ class Arithmetic:
     powers: Powers | None = None
     # Whether floats may be compared as integers, if no sum is NaN; see `passes/integer_order.py`.
     orders_as_integers: bool = False
+    winners_are_negative: bool = False  # if so, as unsigned ones, in reverse
     # The last two describe operands that are encoded for a kernel; see `passes/words.py`.
     product: Expression | None = None
     packed: np.dtype | None = None
