@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 
 from tools.benchmark import arm_model, depth, integers, threads, training, whole_models
+from tools.benchmark.commands import commands_section
 from tools.benchmark.compiled import CLoop, compile_workload, python_call
 from tools.benchmark.cspnn import cspnn_section
 from tools.benchmark.halves import halves_section
@@ -212,6 +213,7 @@ SECTIONS = {
     "web": web_section,
     "cortex-m": microcontrollers_section,
     "compile": compile_section,
+    "commands": commands_section,
     "depth": lambda _: depth.print_growth(),
     "models": models_section,
     "threads": lambda _: threads.print_tables(CORES, ROUNDS),
