@@ -196,3 +196,13 @@ def test_an_operator_that_the_evaluator_misjudges_is_seen_inside_a_function():
     model.graph.node[0].CopyFrom(helper.make_node("Grow", ["x", "s"], ["y"], domain="own"))
     model.opset_import.append(helper.make_opsetid("own", 1))
     assert not Oracle(model).judges_infinities
+
+
+def test_bool_scalar_and_empty_outputs_are_compared(build, save):
+    text = """m (float[N,3] x, float s, float[0] e) => (bool[N,3] b, float t, float[0] f) {{
+        b = {} (x, s)  t = Neg (s)  f = Neg (e)
+    }}"""
+    right, wrong = (models.parse(text.format(op)) for op in ("Less", "Greater"))
+    bundle = build(right)
+    assert tropc.verify(bundle, save(right)).passed
+    assert [output.wrong for output in tropc.verify(bundle, save(wrong)).outputs] == [3, 0, 0]
