@@ -9,13 +9,11 @@ from tropc.backends import float_order, tir
 from tropc.backends.tir import Expr
 from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import REDUCER_FUNCTION, Arithmetic, Reducer
+from tropc.passes.bunching import terms_as_integers
 
 COMBINE = {"add": tirx.Add, "multiply": tirx.Mul}
 # The same choice among signed integers if it is not negative, and among unsigned ones if all floats are.
 _ON_BITS = {"max": (tirx.Max, tirx.Min), "min": (tirx.Min, tirx.Max)}
-# The share of a bunch's comparisons that best balances the pipes, measured on Zen 5.
-_INTEGER_SHARE = 0.6
-_FEWEST_AS_INTEGERS = 4  # below this, the two candidates save no float comparison worth their cost
 
 
 def on_bits(pick: Callable[[Expr, Expr], Expr], dtype: str, values: Sequence[Expr]) -> Expr:
@@ -41,19 +39,22 @@ def reduction_step(
 
 
 def extreme_of(
-    values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit, *, floats_first: bool = False
+    values: Sequence[Expr], arithmetic: Arithmetic, unit: VectorUnit, *, by_sign: bool = True
 ) -> Expr:
     """The window's min or max of floats that are not NaN, sharing the work between float and integer pipes.
 
     Among the bit patterns, the signed maximum is the largest float if any is positive, and the unsigned
-    minimum is if none is. So it is the larger of those two. For the smallest float, all of that is mirrored.
-    Where the two meet directly, LLVM compares and moves. Measured, that suits a nest but not a stencil.
+    minimum is if none is. For the smallest float, all of that is mirrored. The first one's sign says which it
+    is, or else both are compared as floats: measured, `by_sign` suits a nest but not a stencil.
     """
     step = reduction_step(arithmetic.window, arithmetic, unit, may_meet_nan=False)
-    if not unit.spare_integer_pipes or arithmetic.orders_as_integers or len(values) < _FEWEST_AS_INTEGERS:
+    as_integers = terms_as_integers(len(values))
+    if not unit.spare_integer_pipes or arithmetic.orders_as_integers or not as_integers:
         return functools.reduce(step, values)
-    as_integers = int(len(values) * _INTEGER_SHARE) + 1
     signed, unsigned = _ON_BITS[arithmetic.window]
     integers, floats = values[:as_integers], values[as_integers:]
-    candidates = on_bits(signed, "int32", integers), on_bits(unsigned, "uint32", integers)
-    return functools.reduce(step, [*floats, *candidates] if floats_first else [*candidates, *floats])
+    if_positive, if_negative = on_bits(signed, "int32", integers), on_bits(unsigned, "uint32", integers)
+    if not by_sign:
+        return functools.reduce(step, [*floats, if_positive, if_negative])
+    is_negative = tirx.LT(tirx.reinterpret("int32", if_positive), 0)
+    return functools.reduce(step, floats, tirx.Select(is_negative, if_negative, if_positive))

@@ -11,38 +11,16 @@ which only decide how soon the quicker loop takes over.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
 
 from tropc.backends import tir
 from tropc.backends.tir import Block, Expr, Stmt
-from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32, Reducer
+from tropc.ir.operations import Reducer
 from tropc.ir.program import Nest
 
-# In terms of one total.
-_CHUNK, _SHORTEST = 32, 96
-
-
-def settled_form(tile: Nest, unit: VectorUnit) -> Nest | None:
-    """The tile as it runs once the signs are settled, if that is worth a second loop."""
-    arithmetic, steps = tile.arithmetic, tile.channels + tile.taps
-    if (
-        not unit.compares_integers
-        or unit.hoists_loads
-        or arithmetic.combine != "add"
-        or arithmetic.orders_as_integers
-        or tile.x.buffer.dtype != FLOAT32
-        or tile.careful
-        or tile.scale
-        or (tile.channels and arithmetic.channel != arithmetic.window)
-        or math.prod(steps) * len(tile.bunch) < _SHORTEST
-    ):
-        return None
-    settled = replace(arithmetic, orders_as_integers=True, winners_are_negative=arithmetic.window == "min")
-    return replace(tile, arithmetic=settled)
+_CHUNK = 32  # terms of one total, between two looks at the signs
 
 
 def _have_passed_zero(totals: Sequence[Expr], reducer: Reducer) -> Expr:

@@ -73,11 +73,9 @@ class _Kernel:
 
     def extreme(self, block: Block, vectors: Sequence[Expr]) -> Expr:
         arithmetic = self.stencil.arithmetic
-        # With a shuffle for each term, the spare pipes are taken.
-        is_shuffling = self.problem.lane_stride > 1 and self.tile.outputs == 1
-        if self.stencil.careful or self.stencil.flat or is_shuffling:
+        if not self.problem.compares_bits(self.tile):
             return functools.reduce(lambda a, b: block.bind(self.step(arithmetic.window)(a, b)), vectors)
-        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit, floats_first=True)
+        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit, by_sign=False)
 
     def pin(self, block: Block, *vectors: Expr) -> None:
         if not (self.unit.in_order_latency or self.unit.hoists_loads):  # where others have the last word

@@ -17,7 +17,7 @@ from tropc.backends import tir
 from tropc.backends.arithmetic import compute
 from tropc.backends.contraction import RESULT_BLOCK, WINDOW_BLOCK, define
 from tropc.backends.cortex_m.tile import core_tile
-from tropc.backends.settled_signs import settled_form, switching
+from tropc.backends.settled_signs import switching
 from tropc.backends.shared_loops import unit_of_work
 from tropc.backends.tap_table import TapTable
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
@@ -26,6 +26,7 @@ from tropc.ir.machine import VectorUnit
 from tropc.ir.program import Nest
 from tropc.ir.view import Buffer, row_major_strides
 from tropc.passes.core_costs import CoreCosts
+from tropc.passes.integer_order import settled_form
 from tropc.passes.tiling import tile_regions, vector_count
 
 # Pairs of instructions in an unrolled loop body. More would crowd the decoded-instruction cache.
@@ -48,10 +49,10 @@ _TO_LOOPS = tvm.transform.Sequential(
 
 def _unrolled_taps(tile: Nest, unit: VectorUnit) -> int:
     """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
-    # The decoded weights, or the hoisted operands, of several taps would not fit the registers.
-    if tile.careful or unit.compact or tile.arithmetic.powers or unit.hoists_loads:
+    # The decoded weights, the hoisted operands or the bunches of several taps would not fit the registers.
+    if tile.careful or unit.compact or tile.arithmetic.powers or unit.hoists_loads or len(tile.bunch) > 1:
         return 0
-    cells = math.prod(tile.shape[:2]) * len(tile.bunch)
+    cells = math.prod(tile.shape[:2])
     if unit.core and tile.taps:
         return int(CoreCosts.of(tile, unit).unrolled_steps(cells, tile.taps[-1]) == tile.taps[-1])
     # Given a whole window at once, a scheduler for in-order cores starts more loads than there are registers.

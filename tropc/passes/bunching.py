@@ -18,6 +18,14 @@ from tropc.ir.program import Nest
 
 # Fewer terms gain nothing. More do not leave their operands room in the registers.
 SIZES = range(3, 10)
+# The share of a bunch's comparisons that best balances the pipes, measured on Zen 5.
+_INTEGER_SHARE = 0.6
+_FEWEST_AS_INTEGERS = 4  # below this, the two candidates save no float comparison worth their cost
+
+
+def terms_as_integers(terms: int) -> int:
+    """How many of a bunch's sums are compared by their bits."""
+    return int(terms * _INTEGER_SHARE) + 1 if terms >= _FEWEST_AS_INTEGERS else 0
 
 
 def _divisor(extent: int) -> int | None:

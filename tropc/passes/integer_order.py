@@ -13,12 +13,14 @@ right wherever the true one is not negative, and is negative otherwise. That is 
 It concerns fast kernels alone, where no sum is NaN.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from tropc.ir.expression import Expression, Literal, Operand, evaluate
 from tropc.ir.graph import Graph
+from tropc.ir.machine import VectorUnit
 from tropc.ir.operations import (
     FLOAT32,
     Concat,
@@ -31,9 +33,11 @@ from tropc.ir.operations import (
     Reduce,
     Value,
 )
+from tropc.ir.program import Nest
 
 Bound = np.ndarray | np.float32  # one for each element, or for all
 _UNBOUNDED = np.float32(np.inf)
+_SHORTEST_TO_SETTLE = 96  # terms of one total
 
 
 def _bound(expression: Expression, operands: list[Bound], sign: int) -> Bound:
@@ -146,3 +150,22 @@ def mark_integer_order(graph: Graph) -> Graph:
         signs.note(op)
         operations.append(op)
     return replace(graph, operations=tuple(operations))
+
+
+def settled_form(nest: Nest, unit: VectorUnit) -> Nest | None:
+    """The nest once its signs are settled, if that repays a second loop: see `settled_signs.py`."""
+    arithmetic, steps = nest.arithmetic, nest.channels + nest.taps
+    if (
+        not unit.compares_integers
+        or unit.hoists_loads
+        or arithmetic.combine != "add"
+        or arithmetic.orders_as_integers
+        or nest.x.buffer.dtype != FLOAT32
+        or nest.careful
+        or nest.scale
+        or (nest.channels and arithmetic.channel != arithmetic.window)
+        or math.prod(steps) * len(nest.bunch) < _SHORTEST_TO_SETTLE
+    ):
+        return None
+    settled = replace(arithmetic, orders_as_integers=True, winners_are_negative=arithmetic.window == "min")
+    return replace(nest, arithmetic=settled)

@@ -18,33 +18,23 @@ from tropc.ir.choice import TileShape, chosen_tile
 from tropc.ir.expression import calls
 from tropc.ir.machine import VectorUnit
 from tropc.ir.stencil import Stencil, Sweep, Tap
+from tropc.passes.bunching import terms_as_integers
 from tropc.passes.staging import even_runs, floor_power_of_two
-from tropc.passes.tiling import BUNCHED_SLOTS, CROWDED, IN_ORDER_LOAD, LATENCY, TILE_OVERHEAD, share_rows
+from tropc.passes.tiling import CROWDED, IN_ORDER_LOAD, LATENCY, share_rows
 
 MAX_ROWS, MAX_OUTPUTS, VECTORS = 8, 12, (1, 2, 4)
 # Terms in a kernel's code. More take long to compile, and overflow the decoded-instruction cache.
 MAX_TERMS = 2400
 _BUNCH_SIZES = (3, 5, 7, 9)
+_SHUFFLE = 1.2  # slots, with its pattern
 _STALLS = 1.25  # on an in-order core, for the shuffles at the borders and a window's chain of comparisons
 _MOST_STRIDED_ROWS = 3  # with more, LLVM spills
 _TEMPORARIES = 5  # registers: two for the scan, and the sums in flight
-
-
-@dataclass(frozen=True)
-class _Costs:
-    """Beside the adds and comparisons."""
-
-    scan: float = 2  # slots, for each line and phase of a stride
-    shuffle: float = 1  # slots
-    weight_load: float = 1 / 8  # cycles
-    step: float = 2  # cycles
-    # What a tile loses, as a share: for each row past `_FREE_ROWS`, and each further vector under a stride.
-    tall: float = 0
-    wide: float = 0
-    handicap: float = 1.03  # against a nest, whose code is smaller
-
-
-_FITTED_TAPS, _FREE_ROWS, _SHORT_ROW, _SMALL_PLANE = 25, 4, 160, 4096
+# In cycles, fitted to the times of random layers on Zen 5, with AVX-512 and with AVX2. A slot is 1/2.
+_INTEGER_COMPARE, _X_LOAD, _WEIGHT_LOAD, _STEP, _STORE = 0.16, 0.09, 0.02, 1.5, 0.2
+_SCAN, _SCAN_BESIDE_INTEGERS, _SPARE_PIPES = 0.3, 0.75, 0.81
+# What a tile loses, as a share: for each line of x, each further vector, and `MAX_TERMS` of code.
+_PER_LINE, _PER_VECTOR, _FOR_CODE, _FOR_AVX512_CODE = 0.005, 0.02, 0.06, 0.25
 
 
 @dataclass(frozen=True)
@@ -145,26 +135,6 @@ class Problem:
         )
 
     @cached_property
-    def costs(self) -> _Costs:
-        """On AVX2 and AVX-512, those of small learned layers are fitted to times on Zen 5."""
-        is_avx2, taps = self.unit.bytes == 32, len(self.taps)
-        is_small = taps <= _FITTED_TAPS and self.outputs <= MAX_OUTPUTS and self.across.stride <= 2
-        if self.flat or self.unit.bytes < 32 or not is_small:
-            return _Costs(shuffle=2 if is_avx2 else 1)
-        # Height repays itself on long rows of one output channel.
-        likes_height = self.length >= _SHORT_ROW and self.outputs == 1
-        return _Costs(
-            scan=1,
-            shuffle=0 if is_avx2 else 1,
-            weight_load=1 / 16,
-            step=0,
-            tall=0 if is_avx2 or likes_height else 0.05,
-            wide=0.2 if taps > 9 else 0,
-            # On large planes, a nest's copies cost more than is estimated.
-            handicap=0.95 if self.height * self.length > _SMALL_PLANE else 1.1,
-        )
-
-    @cached_property
     def width(self) -> int:
         """The lanes that are used. If a row of the result is shorter, they are stored in part."""
         widest = self.unit.lanes if self.unit.masks_loads else min(self.unit.lanes, self.x_length)
@@ -255,8 +225,12 @@ class Problem:
                 cells * (1 + self.widens) + places * (1 + (tile.rows > 1)) + _TEMPORARIES
                 <= self.unit.registers
             )
-        stages = 1 + (self.has_two_stages and len(bunches) * bunches[0].repeats * self.planes > 1)
+        stages = 1 + (
+            self.has_two_stages and len(bunches) * bunches[0].repeats * self.planes * self.phases > 1
+        )
         kept_x = size * tile.vectors if tile.rows > 1 else size if tile.outputs > 1 else 0
+        if tile.rows > 1 and len({row for row, _ in self.taps}) > size:  # a column's parts share vectors
+            kept_x = max(kept_x, self._fetches(tile.rows, tile.bunch)[2] // 2 * tile.vectors)
         if self.lane_stride > 1:
             # Bunches by rows meet the same vectors again, which LLVM keeps; and shuffles have their patterns.
             if tile.rows > _MOST_STRIDED_ROWS:
@@ -278,44 +252,57 @@ class Problem:
         outputs = sum(size for _, size in share_rows(self.outputs, tile.outputs))
         return vectors * tile.rows * outputs * sum(len(bunch.taps) for bunch in self.bunches(tile.bunch))
 
+    def compares_bits(self, tile: Tile) -> bool:
+        """Whether bunches use the spare pipes. Beside few terms, shuffles or the scan take those."""
+        are_taken = tile.outputs == 1 and (self.lane_stride > 1 or len(self.taps) < 4 * self.down.stride)
+        return self.unit.spare_integer_pipes and not (self.flat or self.careful or are_taken)
+
+    def _window_slots(self, tile: Tile) -> float:
+        """For one cell."""
+
+        def slots(terms: int) -> float:
+            integers = terms_as_integers(terms) if self.compares_bits(tile) else 0
+            return 2 * terms + (4 * _INTEGER_COMPARE * (integers - 1) - (integers - 2) if integers else 0)
+
+        return sum(bunch.repeats * slots(len(bunch.taps)) for bunch in self.bunches(tile.bunch))
+
     def _step_cycles(self, tile: Tile, outputs: int) -> float:
         """For one plane of one channel, on a core with two arithmetic pipes and two load ports."""
-        unit, stride, bunches = self.unit, self.lane_stride, self.bunches(tile.bunch)
+        unit, stride = self.unit, self.lane_stride
         fetches, _, lines = self._fetches(tile.rows, tile.bunch)
-        cells, count = tile.rows * tile.vectors * outputs, sum(bunch.repeats for bunch in bunches)
+        cells, count = tile.rows * tile.vectors * outputs, sum(b.repeats for b in self.bunches(tile.bunch))
         slots: float
         if self.flat:
             weights, slots = outputs, tile.vectors * (fetches + 2 * tile.rows * count) + cells
         else:
-            is_bunched = unit.spare_integer_pipes and len(self.taps) >= 5 * count
-            per_term = BUNCHED_SLOTS if is_bunched else 2
-            weights, slots = len(self.taps) * outputs, cells * len(self.taps) * per_term
-        scans = 0 if unit.propagates_nan else self.costs.scan * lines * stride
-        shuffles = fetches * (stride - 1) * self.costs.shuffle
-        slots += tile.vectors * (scans + shuffles) / (2 if unit.spare_integer_pipes else 1)
-        slots += weights * unit.broadcast_takes_slot
-        # Most loads of x straddle cache lines. Neighbouring phases of a stride share theirs.
-        x_loads = tile.vectors * (fetches + lines * (stride - 1)) * (1 + unit.bytes / 64)
-        loads = x_loads + weights
+            weights, slots = len(self.taps) * outputs, cells * self._window_slots(tile)
+        slots += tile.vectors * fetches * (stride - 1) * _SHUFFLE
+        if self.width % self.phases:  # a weight is then blended from broadcasts
+            slots, weights = slots + weights * (self.phases - 1), weights * self.phases
+        # Neighbouring phases of a stride share their loads, most of which straddle cache lines.
+        x_loads = tile.vectors * (fetches + lines * (stride - 1))
+        loads = x_loads * (1 + unit.bytes / 64) + weights
         if unit.loads_take_slots:  # as `tiling` estimates a nest there
-            return (slots - weights * unit.broadcast_takes_slot + IN_ORDER_LOAD * loads) / 2 * _STALLS + 2
-        traffic = x_loads / 8 + weights * self.costs.weight_load
-        return max(slots / 2, loads / 2, LATENCY * count) + traffic + self.costs.step
+            return (slots + IN_ORDER_LOAD * loads) / 2 * _STALLS + 2
+        slots += weights * unit.broadcast_takes_slot
+        per_scan = 0 if unit.propagates_nan else _SCAN_BESIDE_INTEGERS if unit.spare_integer_pipes else _SCAN
+        arithmetic = slots / 2 + per_scan * tile.vectors * lines * stride
+        traffic = _X_LOAD * x_loads + _WEIGHT_LOAD * weights
+        return max(arithmetic, loads / 2, LATENCY * count) + traffic + _STEP
 
     def cycles(self, tile: Tile) -> float:
         """For one plane of one group's result."""
+        folds = (self.phases - 1) * (self.channels if self.has_two_stages else 1)
 
         def tile_cycles(outputs: int) -> float:
-            finishing = tile.rows * tile.vectors * outputs * (1 + self.epilogue_calls / 2)
-            return (
-                self._step_cycles(tile, outputs) * self.channels * self.planes + finishing + TILE_OVERHEAD / 2
-            )
+            finishing = tile.rows * tile.vectors * outputs * (_STORE + (folds + self.epilogue_calls) / 2)
+            return self._step_cycles(tile, outputs) * self.channels * self.planes + finishing + _STEP
 
         column = sum(count * tile_cycles(size) for count, size in share_rows(self.outputs, tile.outputs))
         tiles = math.ceil(self.height / tile.rows) * math.ceil(self.length / self.results) / tile.vectors
-        tall = 1 + self.costs.tall * max(0, tile.rows - _FREE_ROWS)
-        wide = 1 + self.costs.wide * (tile.vectors - 1) * (self.lane_stride > 1)
-        return column * tiles * tall * wide
+        losses = _PER_LINE * self._fetches(tile.rows, tile.bunch)[2] + _PER_VECTOR * (tile.vectors - 1)
+        losses += self.terms(tile) / MAX_TERMS * (_FOR_AVX512_CODE if self.unit.bytes == 64 else _FOR_CODE)
+        return column * tiles * (1 + losses) * (_SPARE_PIPES if self.unit.spare_integer_pipes else 1)
 
     def _tiles(self, rows: int | None) -> Iterator[Tile]:
         heights = [rows] if rows else range(1, min(MAX_ROWS, self.height) + 1)
@@ -337,11 +324,7 @@ def best_tile(problem: Problem, rows: int | None = None) -> Tile:
     tiles = (
         tile for tile in problem._tiles(rows) if problem._fits(tile) and problem.terms(tile) <= MAX_TERMS
     )
-    return min(
-        tiles,
-        key=lambda tile: problem.cycles(tile) * (1 + problem.terms(tile) / MAX_TERMS / 16),
-        default=smallest,
-    )
+    return min(tiles, key=problem.cycles, default=smallest)
 
 
 def stencil_tile(stencil: Stencil, unit: VectorUnit) -> TileShape:

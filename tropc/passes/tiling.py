@@ -19,6 +19,7 @@ from tropc.ir.program import Nest
 from tropc.ir.view import View
 from tropc.passes.bunching import bunch_taps
 from tropc.passes.core_costs import CoreCosts
+from tropc.passes.integer_order import settled_form
 from tropc.passes.sliding import Slide, slides_of
 
 MAX_ROWS = 14
@@ -37,6 +38,7 @@ CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
 IN_ORDER_CELLS = {16: 9, 32: 20}  # by registers; with more, LLVM's allocator spills although all would fit
 IN_ORDER_LOAD = 2  # cycles, for a vector's two halves, or for a broadcast and its address
 CROWDED = 1.35  # what a tile typically loses that is not known to fit the registers
+SETTLED_SHARE = 0.85  # of the time, for a long max or min that may finish on integers
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis
@@ -252,9 +254,13 @@ def _best_width(problem: _Problem) -> int:
     return min(widths, key=partial(_cycles, problem))
 
 
+def _expected_share(nest: Nest, unit: VectorUnit) -> float:
+    return SETTLED_SHARE if unit.spare_integer_pipes and settled_form(nest, unit) else 1
+
+
 def nest_cycles(nest: Nest, unit: VectorUnit) -> float:
     problem = _Problem.of(bunch_taps(nest, unit), unit)
-    return _cycles(problem, _best_width(problem))
+    return _cycles(problem, _best_width(problem)) * _expected_share(nest, unit)
 
 
 def nest_tile(nest: Nest, unit: VectorUnit) -> TileShape:
@@ -274,7 +280,7 @@ def nest_tiles(nest: Nest, unit: VectorUnit) -> dict[TileShape, float]:
             tile = column.tile(problem, vectors)
             spills = 1 if problem.fits(tile.rows, vectors, column.row_axis) else CROWDED
             found[tile] = min(found.get(tile, math.inf), count * column.cycles * spills + rest)
-    return found
+    return {tile: cycles * _expected_share(nest, unit) for tile, cycles in found.items()}
 
 
 def _cut(nest: Nest, axis: int, shares: Shares) -> Iterator[Nest]:

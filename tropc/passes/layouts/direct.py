@@ -140,7 +140,7 @@ def _finish(attempt: Attempt, variant: str, stencils: Sequence[Stencil]) -> Layo
     cycles = sum(stencil_cycles(each, unit) for each in stencils) + sum(
         assignment_cycles(a, unit) for a in stored
     )
-    handicap = _HANDICAP_IF_LOADS_ARE_HOISTED if unit.hoists_loads else problem.costs.handicap
+    handicap = _HANDICAP_IF_LOADS_ARE_HOISTED if unit.hoists_loads else 1
     return replace(attempt.layout(SCHEDULE, cycles * handicap), stencils=stencils, variant=variant)
 
 
