@@ -24,7 +24,7 @@ from tropc.passes.partition import Sharing, partition
 from tropc.passes.plan_memory import Arena, plan_memory
 from tropc.passes.sample_blocks import BLOCK, MOST_GROWTH, in_blocks
 from tropc.passes.share_literals import share_literals
-from tropc.passes.stencil_work import stencil_windows
+from tropc.passes.stencils.work import stencil_windows
 from tropc.passes.words import in_words
 from tropc.runtime.manifest import Tensor
 from tropc.runtime.toolchain import write_blob

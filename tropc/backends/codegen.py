@@ -15,7 +15,7 @@ from tropc.backends.map_schedule import assignment_loops
 from tropc.backends.pointer_walk import walk_pointers
 from tropc.backends.reduce_schedule import reduction_loops
 from tropc.backends.shared_loops import stretch, whole
-from tropc.backends.stencil_schedule import stencil_loops
+from tropc.backends.stencil.tile import stencil_loops
 from tropc.backends.targets import InstructionSet
 from tropc.backends.tile_schedule import contraction_loops
 from tropc.ir.machine import VectorUnit

@@ -27,7 +27,7 @@ from tropc.ir.program import (
 )
 from tropc.ir.stencil import Stencil
 from tropc.passes.staging import assignment_cycles, floor_power_of_two
-from tropc.passes.stencil_tiling import stencil_cycles
+from tropc.passes.stencils.tiling import stencil_cycles
 from tropc.passes.tiling import nest_cycles
 
 # In estimated cycles: the least work for one task, and for a thread that may have to be woken first.

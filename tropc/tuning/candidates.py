@@ -12,7 +12,7 @@ from tropc.passes.layouts.attempt import Layout
 from tropc.passes.layouts.choice import layouts
 from tropc.passes.placement import Placement
 from tropc.passes.slicing import typical_slices
-from tropc.passes.stencil_tiling import stencil_cycles, stencil_tile, stencil_tiles
+from tropc.passes.stencils.tiling import stencil_cycles, stencil_tile, stencil_tiles
 from tropc.passes.tiling import nest_cycles, nest_tile, nest_tiles
 
 MOST_TRIES = 32

@@ -22,7 +22,8 @@ from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.layouts.windows import border_value, padded_input
 from tropc.passes.placement import border_of
 from tropc.passes.staging import SHORT_STRIDE, assignment_cycles, floor_power_of_two
-from tropc.passes.stencil_tiling import MAX_TERMS, VECTORS, Problem, best_tile, stencil_cycles
+from tropc.passes.stencils.geometry import Problem
+from tropc.passes.stencils.tiling import MAX_TERMS, VECTORS, best_tile, stencil_cycles, written_terms
 
 SCHEDULE = "stencil"
 _MOST_OUTPUTS = 32  # per group; with more, a copy costs next to nothing, and only masks can be saved
@@ -134,7 +135,7 @@ def _finish(attempt: Attempt, variant: str, stencils: Sequence[Stencil]) -> Layo
         problem = Problem.of(stencil, unit)
         if stencil.real_planes and not 0 <= stencil.x.strides[-2] <= _MOST_PITCH:
             return None
-        if problem.terms(best_tile(problem, stencil.rows)) > MAX_TERMS:
+        if written_terms(problem, best_tile(problem, stencil.rows)) > MAX_TERMS:
             return None
     stored = (Assignment(stencil.target, Literal(0), ()) for stencil in stencils[:-1])
     cycles = sum(stencil_cycles(each, unit) for each in stencils) + sum(

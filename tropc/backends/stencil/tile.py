@@ -1,176 +1,26 @@
-"""The CPU schedule for stencils. `passes/stencil_tiling.py` has the tile and its tail policy.
-
-Padding is never stored. A row that lies outside the input is read from the stencil's border instead, by a
-choice of pointer, and a vector that overhangs a row's end is shuffled together with the padding's value.
-Strides are undone by shuffles too. The scan for NaN looks at the vectors that the tile loads anyway.
-"""
+"""A stencil's tile, and the loops around it."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from itertools import islice, product
 
 from tvm import tirx
 
 from tropc.backends import tir
 from tropc.backends.arithmetic import compute
-from tropc.backends.extrema import extreme_of, reduction_step
-from tropc.backends.map_schedule import Scan
 from tropc.backends.shared_loops import unit_of_work
+from tropc.backends.stencil.kernel import StencilKernel, Totals
+from tropc.backends.stencil.plane import Plane, origin
 from tropc.backends.tir import Block, Expr, Stmt, TirBuffer
 from tropc.ir.machine import VectorUnit
-from tropc.ir.operations import FLOAT32, REDUCER_IDENTITY, Reducer
+from tropc.ir.operations import REDUCER_IDENTITY
 from tropc.ir.stencil import Stencil, Tap
 from tropc.ir.view import Buffer, View
-from tropc.passes.stencil_tiling import Bunch, Problem, best_tile
+from tropc.passes.stencils.geometry import Bunch, shared_extremes
 from tropc.passes.tiling import share_rows
 
-Cell = tuple[int, ...]  # row, vector and output channel
 # In elements.
 _LINE, _LEAST_AHEAD, _CACHED = 16, 1024, 8192
-
-
-class _Totals:
-    """A vector for each cell, which starts as the reducer's identity. Sums of halves are float32."""
-
-    def __init__(self, block: Block, cells: Sequence[Cell], reducer: Reducer, kernel: "_Kernel") -> None:
-        self._width, self._step, self._pin = kernel.width, kernel.step(reducer), kernel.pin
-        self.dtype = FLOAT32 if reducer == "sum" else kernel.dtype
-        self._registers = {cell: block.local(self._width, self.dtype.name) for cell in cells}
-        empty = tir.splat(tir.constant(REDUCER_IDENTITY[reducer], self.dtype.name), self._width)
-        block.add(*(tir.store(register, 0, empty) for register in self._registers.values()))
-
-    def __getitem__(self, cell: Cell) -> Expr:
-        return tir.load(self._registers[cell], 0, self._width)
-
-    def include(self, block: Block, cell: Cell, vector: Expr) -> None:
-        if tir.element_type(vector) != self.dtype.name:
-            vector = tirx.Cast(self[cell].ty, vector)
-        block.add(tir.store(self._registers[cell], 0, self._step(self[cell], vector)))
-        self._pin(block, self[cell])
-
-
-class _Kernel:
-    """What all tiles share."""
-
-    def __init__(self, stencil: Stencil, pointers: dict[Buffer, Expr], unit: VectorUnit, scans: bool) -> None:
-        if stencil.flat:  # it compares x alone, of whose sign nothing was proved
-            stencil = replace(stencil, arithmetic=replace(stencil.arithmetic, orders_as_integers=False))
-        self.stencil, self.unit, self.outside = stencil, unit, Block()
-        self.problem, self.dtype = Problem.of(stencil, unit), stencil.x.buffer.dtype
-        self.tile, self.width = best_tile(self.problem, stencil.rows), self.problem.width
-        self.memory = {view: self.outside.declare(view, pointers) for view in stencil.views}
-        self.scan = Scan(self.outside, self.width, self.dtype) if scans else None
-        # If LLVM knows the value, it inserts it lane by lane.
-        self.padding = self.outside.bind(tir.opaque(self.splat(stencil.padding)))
-
-    def splat(self, value: float) -> Expr:
-        return tir.splat(tir.constant(value, self.dtype.name), self.width)
-
-    def step(self, reducer: Reducer) -> Callable[[Expr, Expr], Expr]:
-        return reduction_step(reducer, self.stencil.arithmetic, self.unit, may_meet_nan=self.stencil.careful)
-
-    def extreme(self, block: Block, vectors: Sequence[Expr]) -> Expr:
-        arithmetic = self.stencil.arithmetic
-        if not self.problem.compares_bits(self.tile):
-            return functools.reduce(lambda a, b: block.bind(self.step(arithmetic.window)(a, b)), vectors)
-        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit, by_sign=False)
-
-    def pin(self, block: Block, *vectors: Expr) -> None:
-        if not (self.unit.in_order_latency or self.unit.hoists_loads):  # where others have the last word
-            block.add(*map(tir.pin, vectors))
-
-    def winners(self, block: Block, vector: Expr) -> Expr:
-        """The first of each result's lanes gets the extreme of them all."""
-        step, vector, phases = (
-            self.step(self.stencil.arithmetic.window),
-            block.bind(vector),
-            self.problem.phases,
-        )
-        for turn in range((phases + 1) // 2, 0, -1):
-            lanes = (lane - lane % phases + (lane + turn) % phases for lane in range(self.width))
-            turned = block.bind(tir.shuffle([vector], [lane % self.width for lane in lanes]))
-            vector = block.bind(step(vector, turned))
-        return vector
-
-    def at(self, block: Block, view: View, index: Expr) -> TirBuffer:
-        return block.memory_at(tir.address(self.memory[view], index))
-
-
-class _Plane:
-    """One plane of one channel of x, as a tile sees it: `lines` count from the band's first.
-
-    Columns count as they would for `starts`, which for the tiles of a loop are those of its first round.
-    Each vector is loaded when it is first needed, so that few wait in registers.
-    """
-
-    def __init__(
-        self,
-        kernel: _Kernel,
-        block: Block,
-        starts: Sequence[int],
-        line: Callable[[int], tuple[TirBuffer, int]],
-        shift: Expr = 0,
-    ) -> None:
-        self.kernel, self.block, self.starts, self._line, self._shift = kernel, block, starts, line, shift
-        self._length, self._width = kernel.stencil.x.shape[-1], kernel.width
-        self._origin, self._unscanned = _origin(kernel, starts), set[tuple[int, int]]()
-        self._prefetches: Iterator[Stmt] = iter(())
-        self._dense, self.vector = functools.cache(self._load), functools.cache(self._vector)
-
-    def shifted(self, block: Block, columns: Expr) -> "_Plane":
-        return _Plane(self.kernel, block, self.starts, self._line, columns)
-
-    def _read(self, line: int, column: int) -> Expr:
-        """The neighbours from that column on, with padding for those outside the row."""
-        (memory, offset), padding = self._line(line), self.kernel.padding
-        start, columns = self._shift + (offset - self._origin), range(column, column + self._width)
-        inside = [0 <= each < self._length for each in columns]
-        if all(inside):
-            return tir.load(memory, start + column, self._width)
-        if not any(inside):
-            return padding
-        if self.kernel.unit.masks_loads:
-            return tir.masked_load(memory, start + column, inside, padding)
-        nearest = max(0, min(column, self._length - self._width))
-        rotated = [(each - nearest) % (2 * self._width) for each in columns]
-        return tir.shuffle([tir.load(memory, start + nearest, self._width), padding], rotated)
-
-    def _load(self, line: int, column: int) -> Expr:
-        vector = self.block.bind(self._read(line, column))
-        self.block.add(*islice(self._prefetches, 1))
-        if self.kernel.scan and (line, column) in self._unscanned:
-            self.kernel.scan.include(self.block, vector)
-            self.kernel.pin(self.block, *self.kernel.scan.so_far)
-        return vector
-
-    def _vector(self, line: int, vector: int, tap: int) -> Expr:
-        problem, width = self.kernel.problem, self._width
-        first, stride = problem.across.reach(self.starts[vector], tap), problem.lane_stride
-        if stride == 1:
-            return self._dense(line, first)
-        # The taps of one stride share their loads.
-        phase = (problem.across.reach(0, tap) - problem.span.start) % stride
-        dense = [self._dense(line, first - phase + n * width) for n in range(stride)]
-        return self.block.bind(tir.shuffle(dense, range(phase, stride * width, stride)))
-
-    @contextmanager
-    def passing(self, lines: Sequence[int], prefetches: Iterator[Stmt]) -> Iterator[None]:
-        """Scans the tile's share of the lines, and prefetches between loads, since a burst would stall."""
-        self._prefetches = prefetches
-        for start in self.starts if self.kernel.scan else ():
-            self._unscanned.update(product(lines, self.kernel.problem.scanned(start)))
-        yield
-        for line, column in sorted(self._unscanned):
-            self._dense(line, column)
-        self.block.add(*prefetches)
-
-
-def _origin(kernel: _Kernel, starts: Sequence[int]) -> int:
-    """The column that a tile's row pointers point to."""
-    first = starts[0] * kernel.stencil.sweeps[2].stride + kernel.problem.span.start
-    return max(0, min(first, kernel.stencil.x.shape[-1] - kernel.width))
 
 
 def _either(block: Block, condition: Expr, if_true: TirBuffer, if_false: TirBuffer) -> TirBuffer:
@@ -192,30 +42,12 @@ def _in_turn(memory: TirBuffer, start: Expr, stride: int, count: int, width: int
     return vector
 
 
-def _shared_extremes(
-    windows: Sequence[frozenset[int]],
-    line: Callable[[int], Expr],
-    extreme: Callable[[list[Expr]], Expr],
-    done: list[Expr],
-) -> Iterator[Expr]:
-    """The extreme of each window's lines. What all have is compared once, and so on for each half."""
-    common = frozenset.intersection(*windows)
-    if common:
-        done = [extreme([*done, *map(line, sorted(common))])]
-    if len(windows) == 1:
-        yield from done
-        return
-    rest, half = [window - common for window in windows], len(windows) // 2
-    for part in (rest[:half], rest[half:]):
-        yield from _shared_extremes(part, line, extreme, done)
-
-
 class _Tile:
     """`place` is the sample, group, first output and plane, and `band` a row of the table of bands."""
 
     def __init__(
         self,
-        kernel: _Kernel,
+        kernel: StencilKernel,
         place: list[Expr],
         band: list[Expr],
         outputs: int,
@@ -233,15 +65,20 @@ class _Tile:
         down = self.stencil.sweeps[1]
         return row * down.stride + tap * down.dilation
 
-    def _plane(self, block: Block, channel: Expr, depth: Expr) -> tuple[_Plane, Iterator[Stmt]]:
+    def _plane(self, block: Block, channel: Expr, depth: Expr) -> tuple[Plane, list[Stmt]]:
         stencil, kernel, (sample, group, _, position) = self.stencil, self.kernel, self.place
-        (planes, _, across), (*_, height, _), pitch = stencil.sweeps, stencil.x.shape, stencil.x.strides[-2]
+        (planes, down, across), (*_, height, _), pitch = (
+            stencil.sweeps,
+            stencil.x.shape,
+            stencil.x.strides[-2],
+        )
         padded = position * planes.stride + depth * planes.dilation
         start = tir.position([sample, group, channel, padded - planes.before], stencil.x.strides)
-        plane = kernel.at(block, stencil.x, start + self.moved * across.stride + _origin(kernel, self.starts))
+        plane = kernel.at(block, stencil.x, start + self.moved * across.stride + origin(kernel, self.starts))
         first = block.memory_at(tir.address(plane, self.band[1]))
+        overlap = max(0, self.lines[-1] + 1 - stencil.rows * down.stride)  # with the next band
         ahead = self._prefetches(
-            block, stencil.x, start, self.band[1], stencil.sweeps[1].stride, across.stride
+            block, stencil.x, start + overlap * pitch, self.band[1], down.stride, across.stride
         )
         border = kernel.memory[stencil.border] if stencil.border else None
         if stencil.real_planes:
@@ -258,7 +95,7 @@ class _Tile:
 
         if any(bunch.repeats > 1 for bunch in self.bunches):  # their loops find the pointers ready
             list(map(line, self.lines))
-        return _Plane(kernel, block, self.starts, line), ahead
+        return Plane(kernel, block, self.starts, line), ahead
 
     def _weights(
         self, block: Block, channel: Expr, depth: Expr, column: Expr = 0
@@ -280,9 +117,7 @@ class _Tile:
         mask = self.kernel.splat(REDUCER_IDENTITY[arithmetic.window])
         return tirx.Select(tirx.EQ(w, mask), mask, tirx.Add(x, w))
 
-    def _bunch(
-        self, plane: _Plane, weight: Callable[[int, Tap], Expr], bunch: Bunch, totals: _Totals
-    ) -> None:
+    def _bunch(self, plane: Plane, weight: Callable[[int, Tap], Expr], bunch: Bunch, totals: Totals) -> None:
         for row, vector, output in self.cells:
             terms = [
                 self._term(plane.vector(self._line(row, tap[0]), vector, tap[1]), weight(output, tap))
@@ -290,9 +125,9 @@ class _Tile:
             ]
             totals.include(plane.block, (row, vector, output), self.kernel.extreme(plane.block, terms))
 
-    def _flat_windows(self, plane: _Plane) -> _Totals:
+    def _flat_windows(self, plane: Plane) -> Totals:
         block, extreme = plane.block, functools.partial(self.kernel.extreme, plane.block)
-        winners = _Totals(block, self.places, self.stencil.arithmetic.window, self.kernel)
+        winners = Totals(block, self.places, self.stencil.arithmetic.window, self.kernel)
         for bunch, vector in product(self.bunches, range(len(self.starts))):
             taps, columns = (sorted(set(each)) for each in zip(*bunch.taps, strict=True))
 
@@ -301,11 +136,11 @@ class _Tile:
                 return extreme([plane.vector(number, vector, column) for column in columns])
 
             windows = [frozenset(self._line(row, tap) for tap in taps) for row in range(self.stencil.rows)]
-            for row, winner in enumerate(_shared_extremes(windows, line, extreme, [])):
+            for row, winner in enumerate(shared_extremes(windows, line, extreme, [])):
                 winners.include(block, (row, vector), winner)
         return winners
 
-    def _one_plane(self, channel: Expr, depth: Expr, totals: _Totals) -> Stmt:
+    def _one_plane(self, channel: Expr, depth: Expr, totals: Totals) -> Stmt:
         block = Block()
         (plane, ahead), weight = self._plane(block, channel, depth), self._weights(block, channel, depth)
 
@@ -329,20 +164,20 @@ class _Tile:
 
     def _prefetches(
         self, block: Block, view: View, plane: Expr, band: Expr, down: int, across: int
-    ) -> Iterator[Stmt]:
+    ) -> list[Stmt]:
         """Hardware prefetchers lose track of many rows side by side. So the tiles of a band fetch a later
         one, each its share in the order of memory. The strides are `down` and `across`."""
         if view.size <= _CACHED:
-            return iter(())
+            return []
         height = view.shape[-2]
         lines, pitch = self.stencil.rows * down if height > 1 else 1, view.strides[-2] if height > 1 else 0
         ahead = max(lines * pitch, _LEAST_AHEAD)
         share = self.kernel.at(block, view, plane + ahead + (self.moved + self.starts[0]) * (across * lines))
         first = block.memory_at(tir.address(share, band))
         count = len(self.starts) * self.kernel.problem.results * across * lines
-        return (tir.prefetch(first, offset, cache_level=1) for offset in range(0, count, _LINE))
+        return [tir.prefetch(first, offset, cache_level=1) for offset in range(0, count, _LINE)]
 
-    def _store(self, block: Block, totals: _Totals) -> None:
+    def _store(self, block: Block, totals: Totals) -> None:
         stencil, kernel, problem = self.stencil, self.kernel, self.kernel.problem
         count, views = min(problem.results, problem.length), (stencil.target, *stencil.extras)
         planes = (
@@ -352,13 +187,12 @@ class _Tile:
             block.memory_at(tir.address(plane, offset))
             for plane, offset in zip(planes, self.band[2:], strict=True)
         )
-        first = tir.position(self.place, stencil.target.strides)
+        first, step = tir.position(self.place, stencil.target.strides), stencil.target.strides[2]
         ahead = [
-            self._prefetches(
-                block, stencil.target, first + output * stencil.target.strides[2], self.band[2], 1, 1
-            )
-            for output in range(self.outputs)
+            iter(self._prefetches(block, stencil.target, first + n * step, self.band[2], 1, 1))
+            for n in range(self.outputs)
         ]
+        kept = range(0, count * problem.phases, problem.phases)
         for row, vector, output in self.cells:
             index, values = [0, 0, output, 0, row, self.starts[vector]], [totals[row, vector, output]]
             for view, memory in zip(stencil.extras, extras, strict=True):
@@ -367,9 +201,7 @@ class _Tile:
             if problem.phases > 1 and not problem.has_two_stages:
                 values[0] = kernel.winners(block, values[0])
             if count < kernel.width:
-                values[0] = block.bind(
-                    tir.shuffle(values[:1], range(0, count * problem.phases, problem.phases))
-                )
+                values[0] = block.bind(tir.shuffle(values[:1], kept))
             types = [totals.dtype, *(view.buffer.dtype for view in stencil.extras)]
             value = compute(
                 block, stencil.epilogue, list(zip(values, types, strict=True)), count, kernel.unit
@@ -379,7 +211,7 @@ class _Tile:
 
     def code(self) -> Stmt:
         block, problem, arithmetic = Block(), self.kernel.problem, self.stencil.arithmetic
-        totals = _Totals(
+        totals = Totals(
             block, self.cells, arithmetic.channel if problem.channels > 1 else arithmetic.window, self.kernel
         )
         is_one_piece = problem.planes == problem.phases == 1 and (
@@ -390,7 +222,7 @@ class _Tile:
             if not problem.has_two_stages or is_one_piece:
                 return tir.loop(problem.planes, lambda depth: self._one_plane(channel, depth, totals))
             inner = Block()
-            windows = _Totals(inner, self.cells, arithmetic.window, self.kernel)
+            windows = Totals(inner, self.cells, arithmetic.window, self.kernel)
             inner.add(tir.loop(problem.planes, lambda depth: self._one_plane(channel, depth, windows)))
             for cell in self.cells:
                 totals.include(inner, cell, self.kernel.winners(inner, windows[cell]))
@@ -401,7 +233,7 @@ class _Tile:
         return unit_of_work(block.finish(), len(self.cells))
 
 
-def _row_of_tiles(kernel: _Kernel, place: list[Expr], band: list[Expr], outputs: int) -> Stmt:
+def _row_of_tiles(kernel: StencilKernel, place: list[Expr], band: list[Expr], outputs: int) -> Stmt:
     before, looped, after = kernel.problem.columns(kernel.tile.vectors)
 
     def tile(starts: Sequence[int], moved: Expr = 0) -> Stmt:
@@ -416,7 +248,7 @@ def stencil_loops(
     stencil: Stencil, pointers: dict[Buffer, Expr], unit: VectorUnit, report: Expr | None
 ) -> Stmt:
     """If `report` is a pointer, the `Special` values that were read are stored there."""
-    kernel = _Kernel(stencil, pointers, unit.on(stencil.x.buffer.dtype), report is not None)
+    kernel = StencilKernel(stencil, pointers, unit.on(stencil.x.buffer.dtype), report is not None)
     batch, groups, outputs, depth, *_ = stencil.target.shape
     count, fields = stencil.bands.shape
 

@@ -11,17 +11,15 @@ from tropc.ir.operations import Operation
 from tropc.ir.program import Nest, Program, usual_kernel
 from tropc.ir.stencil import Stencil
 from tropc.ir.work import Windows
-from tropc.passes.stencil_tiling import Problem, best_tile
+from tropc.passes.stencils.geometry import Problem, shared_extremes
+from tropc.passes.stencils.tiling import best_tile
 from tropc.passes.tiling import share_rows
 
 
-def _shared_compares(windows: Sequence[frozenset[int]], *, has_start: bool = False) -> int:
-    """What all windows hold is compared once, and so on for each half of them."""
-    common = frozenset.intersection(*windows)
-    compares = len(common) + has_start - 1 if common else 0
-    rest, half = [window - common for window in windows], len(windows) // 2
-    halves = (rest[:half], rest[half:]) if half else ()
-    return compares + sum(_shared_compares(each, has_start=has_start or bool(common)) for each in halves)
+def _shared_compares(windows: Sequence[frozenset[int]]) -> int:
+    counts: list[int] = []
+    list(shared_extremes(windows, lambda _: None, lambda values: counts.append(len(values) - 1), []))
+    return sum(counts)
 
 
 def _flat_compares(stencil: Stencil, unit: VectorUnit) -> float:
