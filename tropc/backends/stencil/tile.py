@@ -56,7 +56,7 @@ class _Tile:
     ) -> None:
         self.kernel, self.stencil, self.place, self.band = kernel, kernel.stencil, place, band
         self.outputs, self.starts, self.moved = outputs, starts, moved
-        self.places = list(product(range(self.stencil.rows), range(len(starts))))
+        self.places = [(row, vector) for vector in range(len(starts)) for row in range(self.stencil.rows)]
         self.cells = [(*place, output) for place in self.places for output in range(outputs)]
         self.bunches, rows = kernel.problem.bunches(kernel.tile.bunch), range(self.stencil.rows)
         self.lines = sorted({self._line(row, tap) for row in rows for tap, _ in self.stencil.taps})

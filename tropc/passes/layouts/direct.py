@@ -23,7 +23,7 @@ from tropc.passes.layouts.windows import border_value, padded_input
 from tropc.passes.placement import border_of
 from tropc.passes.staging import SHORT_STRIDE, assignment_cycles, floor_power_of_two
 from tropc.passes.stencils.geometry import Problem
-from tropc.passes.stencils.tiling import MAX_TERMS, VECTORS, best_tile, stencil_cycles, written_terms
+from tropc.passes.stencils.tiling import MAX_TERMS, MAX_VECTORS, best_tile, stencil_cycles, written_terms
 
 SCHEDULE = "stencil"
 _MOST_OUTPUTS = 32  # per group; with more, a copy costs next to nothing, and only masks can be saved
@@ -120,7 +120,7 @@ def _stencil(
     stencil = _with_rows(stencil, best_tile(Problem.of(stencil, unit)).rows)
     if not any(map(any, op.pads[:-1])):
         return stencil
-    reach = (max(VECTORS) + 1) * unit.lanes * across.stride + w.shape[-1] * across.dilation
+    reach = (MAX_VECTORS + 1) * unit.lanes * across.stride + w.shape[-1] * across.dilation
     if len(op.pads) == 3 and any(op.pads[0]):
         # The border then stands in for all the rows of a band.
         lines = down.reach(stencil.rows - 1, w.shape[-2] - 1) + down.before

@@ -128,6 +128,11 @@ class Problem:
         return self.width // self.phases
 
     @cached_property
+    def vectors(self) -> int:
+        """In a row of the result."""
+        return math.ceil(self.length / self.results)
+
+    @cached_property
     def lane_stride(self) -> int:
         """The columns of x between neighbouring lanes."""
         return self.across.stride // self.phases

@@ -13,19 +13,22 @@ from tropc.passes.bunching import terms_as_integers
 from tropc.passes.stencils.geometry import Problem
 from tropc.passes.tiling import CROWDED, IN_ORDER_LOAD, LATENCY, share_rows
 
-MAX_ROWS, MAX_OUTPUTS, VECTORS = 8, 12, (1, 2, 4)
+MAX_ROWS, MAX_OUTPUTS, MAX_VECTORS = 8, 12, 7
 # Terms in a kernel's code. More take long to compile, and overflow the decoded-instruction cache.
 MAX_TERMS = 2400
 _BUNCH_SIZES = (3, 5, 7, 9)
-_SHUFFLE = 1.2  # slots, with its pattern
+_AVX512_SHUFFLE = 1.6  # slots: it crosses lanes, and overwrites an operand
 _STALLS = 1.25  # on an in-order core, for the shuffles at the borders and a window's chain of comparisons
 _MOST_STRIDED_ROWS = 3  # with more, LLVM spills
 _TEMPORARIES = 5  # registers: two for the scan, and the sums in flight
 # In cycles, fitted to the times of random layers on Zen 5, with AVX-512 and with AVX2. A slot is 1/2.
 _INTEGER_COMPARE, _X_LOAD, _WEIGHT_LOAD, _STEP, _STORE = 0.16, 0.09, 0.02, 1.5, 0.2
+# A tile that reads more lines of x loses the cache lines that it shares with the next.
+_CACHED_LINES, _LINE_FETCHED_AGAIN = 160, 1.3
+_FLAT_LOAD = 0.6  # more, for 64 bytes: in a flat window, no add hides a load's wait
 _SCAN, _SCAN_BESIDE_INTEGERS, _SPARE_PIPES = 0.3, 0.75, 0.82
 # What a tile loses, as a share: for each new line of x, each further vector, and `MAX_TERMS` of code.
-_PER_LINE, _PER_VECTOR, _FOR_CODE, _FOR_AVX512_CODE = 0.005, 0.02, 0.06, 0.25
+_PER_LINE, _PER_VECTOR, _FOR_CODE, _FOR_AVX512_CODE = 0.005, 0.05, 0.06, 0.25
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def _fits(problem: Problem, tile: Tile) -> bool:
     stages = 1 + (
         problem.has_two_stages and len(bunches) * bunches[0].repeats * problem.planes * problem.phases > 1
     )
-    kept_x = size * tile.vectors if tile.rows > 1 else size if tile.outputs > 1 else 0
+    kept_x = size if tile.rows > 1 or tile.outputs > 1 else 0
     if tile.rows > 1 and len({row for row, _ in problem.taps}) > size:  # a column's parts share vectors
         kept_x = max(kept_x, problem.fetches(tile.rows, tile.bunch).lines // 2 * tile.vectors)
     if problem.lane_stride > 1:
@@ -103,7 +106,7 @@ def _step_cycles(problem: Problem, tile: Tile, outputs: int) -> float:
         weights, slots = outputs, tile.vectors * (fetches + 2 * tile.rows * count) + cells
     else:
         weights, slots = len(problem.taps) * outputs, cells * _window_slots(problem, tile)
-    slots += tile.vectors * fetches * (stride - 1) * _SHUFFLE
+    slots += tile.vectors * fetches * (stride - 1) * (_AVX512_SHUFFLE if unit.bytes == 64 else 1)
     if problem.width % problem.phases:  # a weight is then blended from broadcasts
         slots, weights = slots + weights * (problem.phases - 1), weights * problem.phases
     # Neighbouring phases of a stride share their loads, most of which straddle cache lines.
@@ -114,7 +117,10 @@ def _step_cycles(problem: Problem, tile: Tile, outputs: int) -> float:
     slots += weights * unit.broadcast_takes_slot
     per_scan = 0 if unit.propagates_nan else _SCAN_BESIDE_INTEGERS if unit.spare_integer_pipes else _SCAN
     arithmetic = slots / 2 + per_scan * tile.vectors * lines * stride
-    traffic = _X_LOAD * x_loads + _WEIGHT_LOAD * weights
+    per_load = _X_LOAD + _FLAT_LOAD * unit.bytes / 64 * problem.flat
+    traffic = per_load * x_loads + _WEIGHT_LOAD * weights
+    if problem.channels * problem.planes * lines > _CACHED_LINES and tile.vectors < problem.vectors:
+        traffic += _LINE_FETCHED_AGAIN * lines
     return max(arithmetic, loads / 2, LATENCY * count) + traffic + _STEP
 
 
@@ -127,7 +133,7 @@ def _cycles(problem: Problem, tile: Tile) -> float:
         return _step_cycles(problem, tile, outputs) * problem.channels * problem.planes + finishing + _STEP
 
     column = sum(count * tile_cycles(size) for count, size in share_rows(problem.outputs, tile.outputs))
-    tiles = math.ceil(problem.height / tile.rows) * math.ceil(problem.length / problem.results) / tile.vectors
+    tiles = math.ceil(problem.height / tile.rows) * problem.vectors / tile.vectors
     losses = _PER_LINE * tile.rows * problem.down.stride + _PER_VECTOR * (tile.vectors - 1) * (
         not problem.flat
     )
@@ -140,7 +146,8 @@ def _cycles(problem: Problem, tile: Tile) -> float:
 def _tiles(problem: Problem, rows: int | None) -> Iterator[Tile]:
     heights = [rows] if rows else range(1, min(MAX_ROWS, problem.height) + 1)
     outputs = {share_rows(problem.outputs, most)[0][1] for most in range(1, MAX_OUTPUTS + 1)}
-    vectors = [n for n in VECTORS if n == 1 or n <= len(problem.interior)]
+    vectors = [n for n in (1, 2, 4) if n == 1 or n <= len(problem.interior)]
+    vectors += [problem.vectors] * (1 < problem.vectors <= MAX_VECTORS)  # a whole row
     sizes = _BUNCH_SIZES[:1] if problem.flat else _BUNCH_SIZES
     return itertools.starmap(Tile, itertools.product(heights, vectors, sorted(outputs), sizes))
 
