@@ -41,9 +41,7 @@ assert sys.excepthook is hook
 def test_every_path_may_hold_spaces_quotes_and_any_letter(tmp_path, monkeypatch, target):
     case, folder = model_set.TROPICAL, tmp_path / AWKWARD
     folder.mkdir()
-    temporary = tmp_path / AWKWARD.replace('"', "")  # zig refuses to work below one
-    temporary.mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
     model = shutil.copy(case.file, folder / f"{AWKWARD}.onnx")
     tropc.compile(model, target, output=folder / AWKWARD)
     case.check(load(folder / AWKWARD)(case.input))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tropc.errors import TropcError
+from tropc.errors import TropcError, naming
 from tropc.frontend.fingerprint import fingerprint
 from tropc.frontend.loading import read_model
 from tropc.frontend.oracle import Oracle
@@ -296,10 +296,8 @@ def verify(
         network = load(bundle, device=device)
     except DamagedFileError as error:
         return Verification(problems=[str(error)])
-    try:
+    with naming(model):
         oracle = Oracle(proto)
-    except TropcError as error:
-        raise TropcError(f"{model}: {error}") from error
     compiled, given = manifest.source_weights, fingerprint(proto)
     del proto  # the oracle has its own copy of the weights
 

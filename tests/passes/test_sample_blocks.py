@@ -89,7 +89,7 @@ def test_threads_share_all_of_a_batch_and_change_no_sum(build, monkeypatch, waki
     for batch in (*range(BLOCK, 4 * BLOCK), *range(270, 300)):
         y = np.full((batch + 1, 7), np.nan, np.float32)
         samples_done.clear()
-        assert context.run(batch, [x, y]) == 0
+        assert context.run_at(batch, [x.ctypes.data, y.ctypes.data]) == 0
         np.testing.assert_array_equal(y, [*alone(x[:batch]), [np.nan] * 7])
         if samples_done or batch >= surely_shared:
             assert samples_done == [batch] and batch >= 2 * BLOCK

@@ -1,10 +1,16 @@
 """Model the inner loops of an ARM bundle with llvm-mca. Nothing here runs on an ARM processor."""
 
+import argparse
 import re
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from tools.benchmark.compiled import compile_workload
+from tools.benchmark.workloads import STANDARD
+from tools.markdown import print_table
 
 _ITERATIONS = 200
 _COMPARISON = re.compile(r"f(max|min)\s+v|v(max|min)\.f32\s+q")
@@ -77,3 +83,22 @@ def modelled_shares(library: Path, core: Core) -> list[float]:
     if not shares:
         raise ValueError(f"{library} has no tropical inner loop")
     return shares
+
+
+def arm_section(_: argparse.Namespace) -> None:
+    def span(shares: list[float]) -> str:
+        return "-".join(dict.fromkeys(f"{share * 100:.0f}" for share in (min(shares), max(shares)))) + "%"
+
+    rows = []
+    for (target, cpu), cores in MODELLED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            libraries = [
+                compile_workload(w, Path(folder, w.name), target, cpu) / "libnet.so" for w in STANDARD
+            ]
+            bundle = f"`{target} --cpu {cpu}`" if cpu else f"`{target}`"
+            rows += [
+                [core.name, bundle, *(span(modelled_shares(each, core)) for each in libraries)]
+                for core in cores
+            ]
+    header = ["Core", "Bundle", *(workload.name for workload in STANDARD)]
+    print_table("ARM inner loops, modelled", header, sorted(rows, key=lambda row: row[0]))

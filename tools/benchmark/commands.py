@@ -19,9 +19,10 @@ import onnx
 
 import tropc
 from tools.benchmark.sweep.cases import FAMILIES, draw_family
-from tools.benchmark.workloads import Workload
+from tools.benchmark.workloads import STANDARD, Workload
 from tools.markdown import print_table
 from tropc.runtime import load
+from tropc.runtime.manifest import read_manifest
 
 _DRAWN, _REPEATS = 10, 3
 _EMULATED_FAMILIES = ("images", "audio", "products")
@@ -142,3 +143,16 @@ def commands_section(options: argparse.Namespace) -> None:
     )
     local, emulated_calls = (f"{min(each) * 1e3:.2f} to {max(each) * 1e3:.1f} ms" for each in calls.values())
     print(f"\nA first call to the model takes {local}, and in the emulator {emulated_calls}.")
+
+
+def compile_section(_: argparse.Namespace) -> None:
+    def row(target: str) -> list[str]:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            onnx.save(STANDARD[-1].onnx(), folder / "net.onnx")
+            cost = _cost("-m", "tropc", "compile", "net.onnx", "--target", target, folder=folder)
+            sizes = (folder / "net/libnet.so").stat().st_size, read_manifest(folder / "net").arena_bytes
+        return [target, f"{cost.wall:.1f}", *(f"{size:,}" for size in sizes)]
+
+    header = ["Target", "Seconds", "Library bytes", "Arena bytes"]
+    print_table("Compiling Net", header, map(row, ("native", "x86", "arm")))

@@ -12,8 +12,8 @@ import onnx
 
 import tropc
 from tools.benchmark.workloads import Workload
-from tropc.backends.link import zig
 from tropc.runtime import load
+from tropc.runtime.toolchain import zig
 
 _C_LOOP = """
 #include "net.h"

@@ -1,5 +1,6 @@
 """Time several things in turn, round after round, so that a drifting clock treats them alike."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -7,6 +8,8 @@ from collections.abc import Callable, Mapping
 Loop = Callable[[int], None]
 Clock = Callable[[], float]
 
+ROUNDS = 41
+CORES = os.sched_getaffinity(0)  # before a section keeps to one
 _SLICE_SECONDS = 5e-3
 
 

@@ -3,8 +3,12 @@
 Run as a module, it prints the extra memory of one step: peaks mean nothing in a process with a past.
 """
 
+import argparse
 import ctypes
+import operator
+import os
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -17,10 +21,11 @@ from torch import nn
 
 import tropc.nn
 from tools.benchmark import workloads
-from tools.benchmark.timing import median_seconds, python_loop
+from tools.benchmark.timing import CORES, median_seconds, python_loop
 from tools.benchmark.workloads import KINDS, MaxPlusProduct, TropicalConv
+from tools.markdown import print_table
 
-BATCH = 32
+BATCH, _ROUNDS = 32, 15
 _M_MMAP_THRESHOLD = -3
 
 
@@ -121,6 +126,31 @@ def _print_extra_bytes(name: str) -> None:
         before = _resident("VmRSS")
         step()
         print(_resident("VmHWM") - before)
+
+
+def training_section(options: argparse.Namespace) -> None:
+    def row(name: str) -> list[str]:
+        (ours, theirs), (ours_2, theirs_2) = (
+            step_seconds(CASES[name], threads, _ROUNDS) for threads in (1, 2)
+        )
+        times = [
+            f"{ours * 1e3:.2f}",
+            f"{theirs * 1e3:.2f}",
+            f"{ours / theirs:.2f}",
+            f"{ours_2 / theirs_2:.2f}",
+        ]
+        return [name, *times, *(f"{extra / 1e6:.1f}" for extra in step_bytes(name))]
+
+    os.sched_setaffinity(0, CORES)
+    header = ["", "ms", "Ordinary ms", "Ratio", "Ratio, 2 threads", "MB", "Ordinary MB"]
+    print_table("One training step", header, map(row, CASES))
+    ratios = {
+        name: operator.truediv(*step_seconds(case, 1, _ROUNDS // 3))
+        for name, case in irregular_cases(options.seed, 40).items()
+    }
+    slowest = sorted(ratios, key=ratios.__getitem__, reverse=True)[:3]
+    title = f"40 irregular layers, seed {options.seed}: median ratio {statistics.median(ratios.values()):.2f}"
+    print_table(title, ["Slowest", "Ratio"], ([name, f"{ratios[name]:.2f}"] for name in slowest))
 
 
 if __name__ == "__main__":

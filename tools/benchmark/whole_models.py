@@ -1,8 +1,10 @@
 """Whole ONNX files: ordinary ones beside onnxruntime, and tropical ones written without tropc's layers."""
 
+import argparse
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +16,8 @@ import torch
 
 import tropc
 from tools import networks
-from tools.benchmark.timing import median_seconds, python_loop
+from tools.benchmark.timing import ROUNDS, median_seconds, microseconds, python_loop
+from tools.markdown import print_table
 from tropc.nn import TropicalConv2d
 from tropc.runtime import load
 
@@ -74,3 +77,21 @@ def tropical_resnet_compile(folder: Path) -> tuple[float, int]:
     )
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", status)
     return time.perf_counter() - start, int(kibibytes) * 1024
+
+
+def models_section(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def row(path: Path) -> list[str]:
+            ours, theirs = seconds_beside_onnxruntime(path, folder, ROUNDS)
+            return [path.stem, microseconds(ours), microseconds(theirs), f"{ours / theirs:.2f}"]
+
+        paths = [*ordinary_files(folder), *options.models]
+        print_table(
+            "Ordinary models, in microseconds", ["", "tropc", "onnxruntime", "Ratio"], map(row, paths)
+        )
+        rows = ([how, microseconds(seconds)] for how, seconds in l2_seconds(folder, ROUNDS).items())
+        print_table("L2, lifted or not", ["Written with", "Microseconds"], rows)
+        seconds, peak = tropical_resnet_compile(folder)
+        print(f"\nResNet-18 with F.unfold layers compiles in {seconds:.0f} s and {peak / 1e9:.1f} GB")

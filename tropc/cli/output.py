@@ -142,7 +142,7 @@ def _tuning(report: Report) -> Lines:
     used = (
         f"its choices for {_some_of(tuning['layers'])}" if tuning["layers"] else "the default for every layer"
     )
-    yield as_text(f"{file}, measured on {tuning['processor']}: used {used}.")
+    yield as_text(f"{file}, measured on {tuning['processor']}: used {used}. --no-tuning skips it.")
     if tuning["skipped"]:
         names = _some_of(tuning["skipped"])
         yield as_text(f"Skipped choices that no longer apply: {names}. Renew them with --tune.", "yellow")

@@ -41,7 +41,7 @@ class Destination:
     def write(self, report: Report) -> None:
         self.check()
         try:
-            with replacing(self.path.resolve()) as staged:
+            with replacing(self.path) as staged:
                 staged.write_bytes(self.render(report).encode(errors="backslashreplace"))
         except OSError as error:
             raise self._refusal(str(error.strerror)) from error

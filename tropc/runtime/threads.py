@@ -57,9 +57,6 @@ class Context:
             raise TropcError(f"bundle {name!r} cannot run: {MESSAGES[Status(status)]}")
         library.function(f"{name}_set_parallel_for", 3)(self._context, pool.parallel_for, pool.memory)
 
-    def run(self, batch: int, arrays: Sequence[np.ndarray]) -> int:
-        return self.run_at(batch, list(map(address_of, arrays)))
-
     def run_at(self, batch: int, addresses: Sequence[int]) -> int:
         self._pointers[:] = list(addresses)
         return self._invoke(self._context, batch, self._inputs, self._outputs)

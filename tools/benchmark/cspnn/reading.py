@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tools.benchmark.timing import Loop
-from tropc.backends.link import zig
+from tropc.runtime.toolchain import zig
 
 _ROUND_BYTES = 256
 _SOURCE = """

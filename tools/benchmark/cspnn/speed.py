@@ -19,12 +19,11 @@ from tools.benchmark.cspnn import staged_peers
 from tools.benchmark.cspnn.reading import reading_loop
 from tools.benchmark.peers.calls import Call
 from tools.benchmark.peers.onnx_runtime import session_call
-from tools.benchmark.timing import Loop, median_seconds, microseconds, python_loop
+from tools.benchmark.timing import ROUNDS, Loop, median_seconds, microseconds, python_loop
 from tools.markdown import print_table
 from tropc.nn import CSPNN
 from tropc.runtime import load
 
-ROUNDS = 41
 PYTHON, C, READ, READ_C = "tropc", "tropc from C", "reading", "reading from C"
 DENSE, STAGED, INDUCTOR = "onnxruntime, dense", "onnxruntime, staged", "torch.compile, staged"
 _IRREGULAR_COUNT = 24
