@@ -26,7 +26,7 @@ MAX_ROWS = 14
 MAX_DECODING_ROWS = 22  # the rows share the work of decoding a weight
 MAX_VECTORS = 8
 MAX_CAREFUL_ROWS = 4
-BUNCH_TEMPORARIES = 12  # registers for the sums in flight, and for operands that neighbouring rows share
+BUNCH_TEMPORARIES = 10  # registers for the sums in flight, and for operands that neighbouring rows share
 BUNCHED_SLOTS = 1.6  # what a term in a bunch costs, against 2 for a float add and max
 LANE_SHIFT_SLOTS = 6  # to shift four lanes one by one, beside other work on the vector pipes
 # The largest tiles that LLVM keeps in 32 registers when it hoists sums, by the reduction's stages.

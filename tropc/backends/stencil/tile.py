@@ -20,7 +20,7 @@ from tropc.passes.stencils.geometry import Bunch, shared_extremes
 from tropc.passes.tiling import share_rows
 
 # In elements.
-_LINE, _LEAST_AHEAD, _CACHED = 16, 1024, 8192
+_LINE, _AHEAD, _LEAST_AHEAD, _CACHED = 16, 1536, 128, 8192
 
 
 def _either(block: Block, condition: Expr, if_true: TirBuffer, if_false: TirBuffer) -> TirBuffer:
@@ -171,10 +171,12 @@ class _Tile:
             return []
         height = view.shape[-2]
         lines, pitch = self.stencil.rows * down if height > 1 else 1, view.strides[-2] if height > 1 else 0
-        ahead = max(lines * pitch, _LEAST_AHEAD)
+        problem = self.kernel.problem
+        streams = problem.channels * problem.planes if view is self.stencil.x else 1
+        ahead = max(lines * pitch, _AHEAD // streams, _LEAST_AHEAD)  # or they would evict each other
         share = self.kernel.at(block, view, plane + ahead + (self.moved + self.starts[0]) * (across * lines))
         first = block.memory_at(tir.address(share, band))
-        count = len(self.starts) * self.kernel.problem.results * across * lines
+        count = len(self.starts) * problem.results * across * lines
         return [tir.prefetch(first, offset, cache_level=1) for offset in range(0, count, _LINE)]
 
     def _store(self, block: Block, totals: Totals) -> None:

@@ -31,7 +31,8 @@ _FEWEST_REGISTERS = 16
 _MOST_SPAN = 256  # columns under a window
 _MOST_PITCH = 2048  # between the rows of a volume whose planes are padded
 _LONG_WINDOW = 7
-_HANDICAP_IF_LOADS_ARE_HOISTED = 1.5
+# Against a nest, whose code is smaller: where the costs were not fitted, and where an engine hoists loads.
+_HANDICAP_IF_NARROW, _HANDICAP_IF_HOISTED = 1.06, 1.5
 
 
 def _live_taps(op: Convolution, weights: np.ndarray) -> np.ndarray:
@@ -141,7 +142,7 @@ def _finish(attempt: Attempt, variant: str, stencils: Sequence[Stencil]) -> Layo
     cycles = sum(stencil_cycles(each, unit) for each in stencils) + sum(
         assignment_cycles(a, unit) for a in stored
     )
-    handicap = _HANDICAP_IF_LOADS_ARE_HOISTED if unit.hoists_loads else 1
+    handicap = _HANDICAP_IF_HOISTED if unit.hoists_loads else _HANDICAP_IF_NARROW if unit.bytes < 32 else 1
     return replace(attempt.layout(SCHEDULE, cycles * handicap), stencils=stencils, variant=variant)
 
 

@@ -22,13 +22,14 @@ _STALLS = 1.25  # on an in-order core, for the shuffles at the borders and a win
 _MOST_STRIDED_ROWS = 3  # with more, LLVM spills
 _TEMPORARIES = 5  # registers: two for the scan, and the sums in flight
 # In cycles, fitted to the times of random layers on Zen 5, with AVX-512 and with AVX2. A slot is 1/2.
-_INTEGER_COMPARE, _X_LOAD, _WEIGHT_LOAD, _STEP, _STORE = 0.16, 0.09, 0.02, 1.5, 0.2
+_INTEGER_COMPARE, _X_LOAD, _WEIGHT_LOAD, _STEP, _STORE = 0.12, 0.1, 0.04, 1.5, 0.1
+_LONG_CODE = 3
 # A tile that reads more lines of x loses the cache lines that it shares with the next.
 _CACHED_LINES, _LINE_FETCHED_AGAIN = 160, 1.3
 _FLAT_LOAD = 0.6  # more, for 64 bytes: in a flat window, no add hides a load's wait
-_SCAN, _SCAN_BESIDE_INTEGERS, _SPARE_PIPES = 0.3, 0.75, 0.82
+_SCAN, _SCAN_BESIDE_INTEGERS, _SPARE_PIPES = 0.3, 0.7, 0.87
 # What a tile loses, as a share: for each new line of x, each further vector, and `MAX_TERMS` of code.
-_PER_LINE, _PER_VECTOR, _FOR_CODE, _FOR_AVX512_CODE = 0.005, 0.05, 0.06, 0.25
+_PER_LINE, _PER_VECTOR, _FOR_CODE, _FOR_AVX512_CODE = 0.007, 0.05, 0.06, 0.25
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,9 @@ def _cycles(problem: Problem, tile: Tile) -> float:
         not problem.flat
     )
     for_code = _FOR_AVX512_CODE if problem.unit.bytes == 64 else _FOR_CODE
-    losses += for_code * written_terms(problem, tile) / MAX_TERMS
+    code = written_terms(problem, tile) / MAX_TERMS
+    reads_each_weight = tile.rows * tile.vectors == 1  # in its add, which then takes more room
+    losses += for_code * code * (1 + _LONG_CODE * code * reads_each_weight)
     gain = _SPARE_PIPES if problem.unit.spare_integer_pipes and not problem.flat else 1
     return column * tiles * (1 + losses) * gain
 
