@@ -18,17 +18,8 @@ SHAPE_READERS = ("Shape", "Size")
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan")
 # On numbers, these take one pass over their result. They are common, and need no process of their own.
 _QUICK = {
-    *(
-        "Constant",
-        "ConstantOfShape",
-        "Range",
-        "Cast",
-        "CastLike",
-        "Identity",
-        "Shape",
-        "Reshape",
-        "Unsqueeze",
-    ),
+    *("Constant", "ConstantOfShape", "Range", "Shape"),
+    *("Cast", "CastLike", "Identity", "Reshape", "Unsqueeze"),
     *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Exp", "Log", "Sin", "Cos", "Floor", "Ceil"),
 }
 
@@ -70,12 +61,12 @@ def _run(node: Node, feeds: dict[str, np.ndarray]) -> list[Any]:
     try:
         return node.folding.evaluator.run(node.proto, node.opset, feeds)
     except TimeoutError:
-        problem = f"takes ONNX's evaluator past the limit of {node.allowance.seconds:.0f} s"
+        problem = f"takes ONNX's evaluator past the limit of {node.allowance.seconds:.0f} s for this file"
     except MemoryError:
-        problem = "takes ONNX's evaluator past the limit of memory"
-    raise LimitError(
-        f"{describe(node.proto)} {problem} for a file of this size. Store its result in the file."
-    )
+        problem = "takes ONNX's evaluator past the limit of memory for this file"
+    except EOFError as error:
+        problem = f"was in ONNX's evaluator when that ended with {error}, perhaps for lack of memory"
+    raise LimitError(f"{describe(node.proto)} {problem}. Store its result in the file.")
 
 
 def evaluate(node: Node) -> list[Value]:
