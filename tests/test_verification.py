@@ -146,15 +146,21 @@ def spoil(monkeypatch):
 
 def test_each_of_many_samples_keeps_its_own_tolerance(bundles, tropical_file, tmp_path, spoil):
     samples = models.normal(300, 3, 13, 11)
-    samples[1:] *= 1e6
-    samples[7, 0, 0, 0] = np.nan
+    samples[np.arange(300) != verification._LONE_SAMPLES] *= 1e6
+    samples[27, 0, 0, 0] = np.nan
     np.save(path := tmp_path / "samples.npy", samples)
     result = tropc.verify(bundles["native"], tropical_file, inputs=path)
     assert (result.passed, result.samples, result.outputs[0].values) == (True, 300, 3000)
 
-    spoil(lambda y: np.add.at(y, (0, 3), 0.01))
+    spoil(lambda y: len(y) > 1 and np.add.at(y, (0, 3), 0.01))
     (output,) = tropc.verify(bundles["native"], tropical_file, inputs=path).outputs
     assert (output.wrong, output.error) == (1, pytest.approx(0.01, rel=0.01))
+
+
+def test_given_samples_meet_the_kernels_for_one_sample(bundles, tropical_file, tmp_path, spoil):
+    np.save(path := tmp_path / "samples.npy", models.normal(32, 3, 13, 11))
+    spoil(lambda y: y[len(y) // 8 * 8 :].fill(0))
+    assert not tropc.verify(bundles["native"], tropical_file, inputs=path).passed
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "int16", "input_range": (0, 1)}])

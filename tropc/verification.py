@@ -46,6 +46,8 @@ _RARE = 1e-4
 _LARGE_BATCH, _LARGE_BATCH_PERIOD, _LIGHT_OPERATIONS_PER_BYTE = 9, 3, 32
 # Given samples run together while they come to so many operations, or to a megabyte.
 _BATCH_BUDGET, _OPERATIONS_LIKE_A_BYTE, _MOST_SAMPLES = 1 << 26, 64, 256
+# The first run alone, since a batch may never reach the kernels that serve a single sample.
+_LONE_SAMPLES = 16
 
 Arrays = list[np.ndarray]
 Feeds = dict[str, np.ndarray]
@@ -184,10 +186,8 @@ def _approximation_tolerances(manifest: Manifest, wants: Arrays, *, is_random: b
     def tolerance(tensor: Tensor, reported: dict[str, Any], want: np.ndarray) -> np.ndarray:
         if tensor.dtype != "float32":
             return np.broadcast_to(0.0, want.shape)
-        largest, measured = (
-            _largest(_finite(np.abs(want))),
-            reported["random_error" if is_random else "error"],
-        )
+        largest = _largest(_finite(np.abs(want)))
+        measured = reported["random_error" if is_random else "error"]
         allowed = np.maximum(
             _MEASURED_MULTIPLE * measured, APPROXIMATE_TOLERANCE[manifest.precision] * largest
         )
@@ -250,6 +250,7 @@ def _in_batches(samples: Iterator[Sample], manifest: Manifest) -> Iterator[tuple
     sample_bytes = sum(tensor.bytes_at(1) for tensor in manifest.inputs + manifest.outputs)
     size = _BATCH_BUDGET // max(sum(manifest.totals.values()), _OPERATIONS_LIKE_A_BYTE * sample_bytes, 1)
     size = max(1, min(size, _MOST_SAMPLES)) if _is_batched(manifest) else 1
+    yield from ((sample, 1) for sample in islice(samples, _LONE_SAMPLES))
     # One NaN would send a whole batch to the slow evaluator.
     for _, alike in groupby(samples, _all_finite):
         while batch := list(islice(alike, size)):
