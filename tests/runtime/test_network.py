@@ -52,6 +52,7 @@ class OnlyDLPack:
         lambda x: pytest.importorskip("torch").tensor(x, requires_grad=True),
         lambda x: pytest.importorskip("torch").from_numpy(np.stack([-x, x]))[1],
         lambda x: pytest.importorskip("torch").from_numpy(misaligned(x)),
+        lambda x: pytest.importorskip("torch").from_numpy(-x)._neg_view(),
         OnlyDLPack,
     ],
 )
@@ -89,7 +90,6 @@ def test_a_torch_tensor_is_refused_as_an_array_would_be(network):
         (x.bfloat16(), "'x' is not an array"),
         (x.to("meta"), "'x' is not an array"),
         (x.to_sparse(), "'x' is not an array"),
-        (x._neg_view(), "'x' is not an array"),
     ):
         with pytest.raises(TropcError, match=message):
             network(wrong)

@@ -23,7 +23,7 @@ class Device(Protocol):
 def _as_array(given: Any, tensor: Tensor) -> np.ndarray:
     try:
         if hasattr(given, "is_cpu"):  # PyTorch's tensor, to which `asarray` takes a longer way
-            return (given.detach() if given.requires_grad else given).numpy()
+            return (given.detach() if given.requires_grad else given).resolve_neg().numpy()
         is_dlpack_only = not hasattr(given, "__array__") and hasattr(given, "__dlpack__")
         return np.from_dlpack(given) if is_dlpack_only else np.asarray(given)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
