@@ -39,7 +39,9 @@ def copies(layer):
     return [part for part in parts if isinstance(part, Assignment) and part.target and part.sources]
 
 
-@pytest.mark.parametrize(("size", "channels", "schedule"), [(7, 64, "channel-tiled"), (32, 4, "spatial")])
+@pytest.mark.parametrize(
+    ("size", "channels", "schedule"), [(7, 64, "channel-tiled"), (32, 36, "spatial"), (32, 4, "stencil")]
+)
 def test_the_layout_suits_the_shape_and_is_kept_between_layers(stack, size, channels, schedule):
     program, _ = stack(size, [channels] * 5)
     assert {layer.schedule for layer in program.layers} == {schedule}

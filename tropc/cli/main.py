@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is immediate."""
 
+import gc
 import signal
 import sys
 from dataclasses import asdict
@@ -278,6 +279,7 @@ def targets(json: Json = False) -> None:
 def main() -> None:
     # TVM loads PyTorch if it can, which takes a second, and no command uses it.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    gc.set_threshold(100_000)  # collections during the imports took a tenth of a small compile
     # Unwind on these as on Ctrl-C, so that a half-replaced bundle is put back.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
