@@ -45,7 +45,7 @@ def extreme_of(
 
     Among the bit patterns, the signed maximum is the largest float if any is positive, and the unsigned
     minimum is if none is. For the smallest float, all of that is mirrored. The first one's sign says which it
-    is, or else both are compared as floats: measured, `by_sign` suits a nest but not a stencil.
+    is. Without `by_sign` both are compared as floats, which is measured to suit code with many loads.
     """
     step = reduction_step(arithmetic.window, arithmetic, unit, may_meet_nan=False)
     as_integers = terms_as_integers(len(values))
@@ -56,5 +56,7 @@ def extreme_of(
     if_positive, if_negative = on_bits(signed, "int32", integers), on_bits(unsigned, "uint32", integers)
     if not by_sign:
         return functools.reduce(step, [*floats, if_positive, if_negative])
-    is_negative = tirx.LT(tirx.reinterpret("int32", if_positive), 0)
+    lanes = tir.lanes_of(if_positive)
+    bits = tirx.reinterpret(tir.vector_type("int32", lanes), if_positive)
+    is_negative = tirx.LT(bits, tir.splat(tirx.const(0, "int32"), lanes))
     return functools.reduce(step, floats, tirx.Select(is_negative, if_negative, if_positive))

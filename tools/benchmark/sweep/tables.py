@@ -14,7 +14,7 @@ from tools.benchmark.workloads import STANDARD, Workload, under_relu
 from tools.markdown import print_table
 from tropc.runtime import host
 
-PER_FAMILY, AVX2_PER_FAMILY = 10, 3
+PER_FAMILY, AVX2_PER_FAMILY = 30, 6
 RATED_PAIRS = 1_000_000  # below this, a call's fixed cost decides
 WINDOWS = (3, 5, 9, 15, 31)
 SLOWEST = 8

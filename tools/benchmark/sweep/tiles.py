@@ -28,7 +28,7 @@ from tropc.tuning.subject import Subject
 
 FAMILIES = ("images", "few channels", "depthwise", "audio", "volumes", "products", "thin products")
 PAIRS = range(1_000_000, 40_000_000)
-SECONDS = 20  # of each build's search
+PER_FAMILY, SECONDS = 3, 120  # the latter for each build's search
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Loss:
 
 def draw_layers(seed: int) -> Iterator[Workload]:
     for family in FAMILIES:
-        yield from islice((each for each in draw_family(family, seed, 1000) if each.pairs in PAIRS), 1)
+        yield from islice(
+            (each for each in draw_family(family, seed, 1000) if each.pairs in PAIRS), PER_FAMILY
+        )
 
 
 def side_by_side(workloads: Sequence[Workload]) -> onnx.ModelProto:

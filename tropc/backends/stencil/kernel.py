@@ -18,6 +18,7 @@ from tropc.passes.stencils.geometry import Problem
 from tropc.passes.stencils.tiling import best_tile, compares_bits
 
 Cell = tuple[int, ...]  # row, vector and output channel
+_FEW_OUTPUTS = 4
 
 
 class StencilKernel:
@@ -42,7 +43,8 @@ class StencilKernel:
         arithmetic = self.stencil.arithmetic
         if not compares_bits(self.problem, self.tile):
             return functools.reduce(lambda a, b: block.bind(self.step(arithmetic.window)(a, b)), vectors)
-        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit, by_sign=False)
+        by_sign = self.tile.outputs > _FEW_OUTPUTS
+        return extreme_of(list(map(block.bind, vectors)), arithmetic, self.unit, by_sign=by_sign)
 
     def pin(self, block: Block, *vectors: Expr) -> None:
         if not (self.unit.in_order_latency or self.unit.hoists_loads):  # where others have the last word
