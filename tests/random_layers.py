@@ -107,7 +107,9 @@ def random_conv(random):
 def random_stencil(random):
     """Few channels and long rows, with windows that are learned or flat, and whole, shaped or riddled."""
     rank, window = pick(random, 1, 2, 2, 2, 3), pick(random, "min", "max")
-    group, channels, outputs = pick(random, (1, 1, 1), (1, 1, 1), (3, 1, 1), (1, 3, 5), (2, 2, 1), (1, 1, 2))
+    group, channels, outputs = pick(
+        random, (1, 1, 1), (1, 1, 1), (3, 1, 1), (1, 3, 5), (2, 2, 1), (1, 1, 2), (1, 1, 35)
+    )
     kernel = random.integers(1, pick(random, 4, 4, (40, 12, 5)[rank - 1]), rank)
     dilations = random.choice([1, 1, 1, 2, 3], rank)
     pads = random.integers(0, np.tile(kernel, 2) + 1) * pick(random, 0, 1, 1)

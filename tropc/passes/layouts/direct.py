@@ -26,7 +26,9 @@ from tropc.passes.stencils.geometry import Problem
 from tropc.passes.stencils.tiling import MAX_TERMS, MAX_VECTORS, best_tile, stencil_cycles, written_terms
 
 SCHEDULE = "stencil"
-_MOST_OUTPUTS = 32  # per group; with more, a copy costs next to nothing, and only masks can be saved
+# Per group. With more, a copy costs next to nothing, and a stencil can gain only from masks, or where results
+# of few terms wait for memory: it writes them in long runs, which it prefetches.
+_MOST_OUTPUTS, _FEW_TERMS = 32, 32
 _FEWEST_REGISTERS = 16
 _MOST_SPAN = 256  # columns under a window
 _MOST_PITCH = 2048  # between the rows of a volume whose planes are padded
@@ -234,6 +236,7 @@ def _suits(op: Convolution, weights: np.ndarray, unit: VectorUnit) -> bool:
     unruly = Special.found_in(REDUCER_IDENTITY[op.arithmetic.window]).sum_may_be_nan(
         Special.found_in(weights)
     )
+    is_light = op.w.shape[0] // op.groups <= _MOST_OUTPUTS or op.channels * op.taps <= _FEW_TERMS
     return (
         op.arithmetic.combine == "add"
         and op.x.dtype.kind == op.output.dtype.kind == "f"
@@ -242,7 +245,7 @@ def _suits(op: Convolution, weights: np.ndarray, unit: VectorUnit) -> bool:
         and unit.registers >= _FEWEST_REGISTERS
         and unit.lanes > 1
         and op.strides[-1] <= SHORT_STRIDE
-        and (op.w.shape[0] // op.groups <= _MOST_OUTPUTS or not _live_taps(op, weights).all())
+        and (is_light or not _live_taps(op, weights).all())
         and max(*op.pads[-1], (op.w.shape[-1] - 1) * op.dilations[-1]) <= _MOST_SPAN
         and bool(_live_taps(op, weights).any())
     )
