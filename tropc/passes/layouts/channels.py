@@ -10,7 +10,7 @@ from tropc.passes.layouts.streamed import FEW_ROWS
 from tropc.passes.layouts.windows import GROUP_AXIS, OUTPUT_AXIS, convolution_nest, padded_input, window_view
 from tropc.passes.placement import Placement
 
-_CACHED_BYTES = 512 << 10
+_CACHED_BYTES, _DOWN_COLUMNS = 512 << 10, 1.15
 _UNPREFETCHED_CYCLES, _ONE_STREAM_CYCLES, _READ_TWICE_CYCLES = 0.8, 0.08, 0.2  # per element
 
 
@@ -57,6 +57,8 @@ def product_layout(op: MatMul, attempt: Attempt, axis: int) -> Layout:
     if op.arithmetic.combine == "add" and op.w.data is None and op.output.shape[-2] <= FEW_ROWS:
         # It is scanned, and then read again down its columns.
         layout = replace(layout, cycles=layout.cycles + op.w.size * _READ_TWICE_CYCLES)
+    if axis != rank - 1 and op.w.data is None:  # each step then broadcasts from another cache line
+        layout = replace(layout, cycles=layout.cycles * _DOWN_COLUMNS)
     if op.w.nbytes < _CACHED_BYTES or op.w.size < nest.w.size:
         return layout
     # Weights that are read once have no later pass to prefetch them, and one stream leaves memory idle.

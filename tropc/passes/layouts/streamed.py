@@ -27,6 +27,7 @@ _MOST_STREAMS = 4  # rows that are read side by side; measured, more are slower 
 _HOISTED_CELLS = 12  # each needs a second register where LLVM starts all the adds first
 _LONG_ROW = 8  # in vectors
 _CACHED_ELEMENTS = 1 << 18
+_ROWS_FROM_MEMORY = 1.25  # measured, against one prefetched stream of panels
 _AHEAD, _MOST_AHEAD = 2048, 6144  # in elements
 FEW_ROWS = 12
 _WORTH_A_GUARD = 1 << 16  # pairs
@@ -225,7 +226,10 @@ def _finish(attempt: Attempt, nest: Nest, axis: int) -> Layout:
         for region in stream.regions(tile)
     ]
     panel_width = stream.vectors(tile) * attempt.unit.lanes if is_matmul and not along_reduced else None
-    layout = attempt.layout(SCHEDULE, stream.cycles(tile), panel_width=panel_width, streams=streams)
+    larger = _by_size(nest)[1]
+    waits = in_rows and _is_constant(larger) and larger.size == larger.distinct().size > _CACHED_ELEMENTS
+    cycles = stream.cycles(tile) * (_ROWS_FROM_MEMORY if waits else 1)
+    layout = attempt.layout(SCHEDULE, cycles, panel_width=panel_width, streams=streams)
     variant = f"along a {'reduced' if along_reduced else 'kept'} axis of {nest.shape[axis]}"
     return replace(layout, variant=variant + ", regrouped" * bool(attempt.after.kernels))
 
