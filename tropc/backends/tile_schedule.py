@@ -47,18 +47,13 @@ _TO_LOOPS = tvm.transform.Sequential(
 )
 
 
-def _meets_vectors_again(tile: Nest, unit: VectorUnit) -> bool:
-    """Whether a later tap reads a vector that its neighbour did. LLVM would keep it, and spill."""
-    offsets = (tap * tile.x.strides[-1] for tap in range(tile.taps[-1])) if tile.taps else ()
-    return tile.shape[1] > 1 and tile.x.varies(2) and unit.lanes in offsets
-
-
 def _unrolled_taps(tile: Nest, unit: VectorUnit) -> int:
     """How many trailing tap axes to unroll. A whole window saves initialising its accumulators."""
     # The decoded weights, the hoisted operands or the bunches of several taps would not fit the registers.
     if tile.careful or unit.compact or tile.arithmetic.powers or unit.hoists_loads or len(tile.bunch) > 1:
         return 0
-    if tile.arithmetic.orders_as_integers and _meets_vectors_again(tile, unit):
+    # On integers, LLVM keeps what neighbouring taps share, and spills.
+    if tile.arithmetic.orders_as_integers and unit.compares_integers and not tile.has_two_stages:
         return 0
     cells = math.prod(tile.shape[:2])
     if unit.core and tile.taps:

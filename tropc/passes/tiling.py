@@ -28,6 +28,7 @@ MAX_VECTORS = 8
 MAX_CAREFUL_ROWS = 4
 BUNCH_TEMPORARIES = 10  # registers for the sums in flight, and for operands that neighbouring rows share
 BUNCHED_SLOTS = 1.6  # what a term in a bunch costs, against 2 for a float add and max
+SETTLED_SLOTS = 1.36  # and what it is expected to cost in a long max or min, which may finish on integers
 LANE_SHIFT_SLOTS = 6  # to shift four lanes one by one, beside other work on the vector pipes
 # The largest tiles that LLVM keeps in 32 registers when it hoists sums, by the reduction's stages.
 HOISTED_CELLS, HOISTED_VECTORS = {1: 16, 2: 6}, 4
@@ -38,7 +39,6 @@ CHAINS = 4  # independent totals that a reduction keeps, to cover that latency
 IN_ORDER_CELLS = {16: 9, 32: 20}  # by registers; with more, LLVM's allocator spills although all would fit
 IN_ORDER_LOAD = 2  # cycles, for a vector's two halves, or for a broadcast and its address
 CROWDED = 1.35  # what a tile typically loses that is not known to fit the registers
-SETTLED_SHARE = 0.85  # of the time, for a long max or min that may finish on integers
 TILE_OVERHEAD = 6  # cycles to enter and leave a tile
 
 Shares = tuple[tuple[int, int], ...]  # (count, size) of the stretches that cover an axis
@@ -255,7 +255,8 @@ def _best_width(problem: _Problem) -> int:
 
 
 def _expected_share(nest: Nest, unit: VectorUnit) -> float:
-    return SETTLED_SHARE if unit.spare_integer_pipes and settled_form(nest, unit) else 1
+    settles = unit.spare_integer_pipes and settled_form(nest, unit)
+    return SETTLED_SLOTS / _slots_per_term(bunch_taps(nest, unit), unit) if settles else 1
 
 
 def nest_cycles(nest: Nest, unit: VectorUnit) -> float:

@@ -19,7 +19,7 @@ from tropc.ir.program import Assignment, Special
 from tropc.ir.stencil import Stencil, Sweep, Tap
 from tropc.ir.view import Storage, View
 from tropc.passes.layouts.attempt import Attempt, Layout
-from tropc.passes.layouts.windows import border_value, padded_input
+from tropc.passes.layouts.windows import border_value, has_few_terms, padded_input
 from tropc.passes.placement import border_of
 from tropc.passes.staging import SHORT_STRIDE, assignment_cycles, floor_power_of_two
 from tropc.passes.stencils.geometry import Problem
@@ -28,7 +28,7 @@ from tropc.passes.stencils.tiling import MAX_TERMS, MAX_VECTORS, best_tile, sten
 SCHEDULE = "stencil"
 # Per group. With more, a copy costs next to nothing, and a stencil can gain only from masks, or where results
 # of few terms wait for memory: it writes them in long runs, which it prefetches.
-_MOST_OUTPUTS, _FEW_TERMS = 32, 32
+_MOST_OUTPUTS = 32
 _FEWEST_REGISTERS = 16
 _MOST_SPAN = 256  # columns under a window
 _MOST_PITCH = 2048  # between the rows of a volume whose planes are padded
@@ -236,7 +236,7 @@ def _suits(op: Convolution, weights: np.ndarray, unit: VectorUnit) -> bool:
     unruly = Special.found_in(REDUCER_IDENTITY[op.arithmetic.window]).sum_may_be_nan(
         Special.found_in(weights)
     )
-    is_light = op.w.shape[0] // op.groups <= _MOST_OUTPUTS or op.channels * op.taps <= _FEW_TERMS
+    is_light = op.w.shape[0] // op.groups <= _MOST_OUTPUTS or has_few_terms(op)
     return (
         op.arithmetic.combine == "add"
         and op.x.dtype.kind == op.output.dtype.kind == "f"

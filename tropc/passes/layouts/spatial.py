@@ -6,17 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from tropc.ir.operations import REDUCER_IDENTITY, Convolution, Value
+from tropc.ir.operations import FLOAT32, REDUCER_IDENTITY, Convolution, Value
 from tropc.ir.program import Nest
 from tropc.ir.view import Storage, View
 from tropc.passes.layouts.attempt import Attempt, Layout
 from tropc.passes.layouts.windows import (
     convolution_nest,
+    has_few_terms,
     padded_input,
     window_view,
 )
 
 _MAX_PHASES = 16
+_WAYS, _CACHE_WAY, _CACHED = 8, 1024, 1 << 18  # the last two in elements
+_ALIASED_STORE = 0.75  # cycles for each element
 
 
 def _fewest_phases(op: Convolution, axis: int) -> int:
@@ -74,6 +77,13 @@ def _pitched_like(windows: View, result: Value, count: int) -> View:
     return planes.with_axes(planes.rank - 1, planes.rank, shape[-count:], pitches)
 
 
+def _aliasing_cycles(op: Convolution, target: View) -> float:
+    """A tile stores to many planes. If those share their cache sets, a stencil's prefetches do better."""
+    collide = target.strides[1] % _CACHE_WAY == 0 and op.output.shape[1] > _WAYS * op.groups
+    has_rival = op.arithmetic.combine == "add" and op.x.dtype == FLOAT32 and has_few_terms(op)
+    return target.size * _ALIASED_STORE if has_rival and collide and target.buffer.size > _CACHED else 0
+
+
 def spatial_layout(
     op: Convolution, attempt: Attempt, phases: Sequence[int] | None, flattened: int
 ) -> Layout | None:
@@ -100,7 +110,8 @@ def spatial_layout(
         return None
     source = "in place" if phases is None else f"phases {'x'.join(map(str, phases))}"
     layout = attempt.finish("spatial", nest, nest.vector_axis)
-    return replace(layout, variant=f"{flattened}D run, {source}, rows of {op.w.shape[-1]} taps")
+    variant = f"{flattened}D run, {source}, rows of {op.w.shape[-1]} taps"
+    return replace(layout, variant=variant, cycles=layout.cycles + _aliasing_cycles(op, target))
 
 
 def spatial_choices(op: Convolution) -> Iterator[tuple[Sequence[int] | None, int]]:

@@ -12,6 +12,7 @@ from tropc.passes.placement import Placement, allocate_activation, border_of
 from tropc.passes.staging import padded_shape
 
 GROUP_AXIS, OUTPUT_AXIS, POSITIONS_AXIS = 1, 2, 3
+_FEW_TERMS = 32
 
 
 def skipped_padding_matters(op: Contraction) -> bool:
@@ -20,6 +21,11 @@ def skipped_padding_matters(op: Contraction) -> bool:
         return False
     weights = Special.ANY if op.w.data is None else Special.found_in(op.w.data)
     return Special.found_in(REDUCER_IDENTITY[op.arithmetic.window]).sum_may_be_nan(weights)
+
+
+def has_few_terms(op: Convolution) -> bool:
+    """So few for each result that the arithmetic does not hide a store's wait for memory."""
+    return op.channels * op.taps <= _FEW_TERMS
 
 
 def border_value(op: Convolution) -> float:

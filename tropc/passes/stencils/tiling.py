@@ -104,7 +104,8 @@ def _step_cycles(problem: Problem, tile: Tile, outputs: int) -> float:
     cells, count = tile.rows * tile.vectors * outputs, sum(b.repeats for b in problem.bunches(tile.bunch))
     slots: float
     if problem.flat:
-        weights, slots = outputs, tile.vectors * (fetches + 2 * tile.rows * count) + cells
+        weights, slots = outputs, tile.vectors * (fetches + 2 * tile.rows * count)
+        slots += cells * (1 + (problem.channels * problem.planes > 1))
     else:
         weights, slots = len(problem.taps) * outputs, cells * _window_slots(problem, tile)
     slots += tile.vectors * fetches * (stride - 1) * (_AVX512_SHUFFLE if unit.bytes == 64 else 1)
